@@ -1,0 +1,1 @@
+"""Individual treatment effects over time."""
