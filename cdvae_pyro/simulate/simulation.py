@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -11,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.simulate import bayes
-from cdvae_pyro.simulate.world import Past, World
+from cdvae_pyro.simulate.linear import Drifting
+from cdvae_pyro.simulate.world import Past, Step, World
 
 if TYPE_CHECKING:
     from cdvae_pyro.data.panel import Panel
@@ -56,26 +59,23 @@ class Simulation:
         self._seed = np.ravel(seed).tolist()
         self.likelihood = world.family.name
 
-        rng = self._stream(0)
-        past, latents = Past(), [world.latents(units, rng)]
         self.effect, self.expected_effect = np.empty((2, units * periods))
-        for period in range(-world.hidden_periods, periods):
-            step = world.step(past, latents[-1], rng)
-            past = step.past
+        latents = []
+        for period, step in enumerate(self._run()):
+            self.effect[period::periods] = step.effect
+            self.expected_effect[period::periods] = step.expected_effect
             latents.append(step.latents)
-            if period >= 0:
-                self.effect[period::periods] = step.effect
-                self.expected_effect[period::periods] = step.expected_effect
-        self._record, self._last_latents = past, latents[-1]
-        static = latents[-1] is latents[0]
-        self.latents = latents[0] if static else np.stack(latents[-periods:], axis=1)
+        drifts = isinstance(world, Drifting)
+        self.latents = np.stack(latents, axis=1) if drifts else latents[0]
         self.scored = np.tile(np.arange(periods) >= world.unscored_periods, units)
 
-        x = np.stack(past.x[-periods:], axis=1).reshape(units * periods, -1)
+        x = np.stack(step.past.x[-periods:], axis=1).reshape(units * periods, -1)
+        w, y = step.past.w[-periods:], step.past.y[-periods:]
+        del step  # Frees the second copy of the covariates before the frame grows.
         self.covariates = [f"x{number + 1}" for number in range(x.shape[1])]
         self.frame = pd.DataFrame(x, columns=self.covariates, copy=False)
-        self.frame.insert(0, "outcome", _rows(past.y[-periods:]))
-        self.frame.insert(0, "treatment", _rows(past.w[-periods:]).astype(int))
+        self.frame.insert(0, "outcome", _rows(y))
+        self.frame.insert(0, "treatment", _rows(w).astype(int))
         self.frame.insert(0, "time", np.tile(np.arange(periods), units))
         self.frame.insert(0, "unit", np.repeat(self._ids, periods))
 
@@ -119,7 +119,7 @@ class Simulation:
         """
         if draws < 1:
             raise SettingError(f"draws must be at least 1, not {draws}.")
-        latents = np.broadcast_to(self._last_latents, (draws, *self._last_latents.shape))
+        latents = np.broadcast_to(self._last.latents, (draws, *self._last.latents.shape))
         return self._contrast(plan, versus, latents, stream=1)
 
     @property
@@ -142,9 +142,24 @@ class Simulation:
         """The posterior mean of `plan_effect` under the true generator, ``[unit, step]``."""
         return self._contrast(plan, versus, self._posterior.last_latents, stream=2)
 
+    def _run(self) -> Iterator[Step]:
+        """The periods that the panel shows. Every call gives the same ones."""
+        rng = self._stream(0)
+        past, u = Past(), self._world.latents(len(self._ids), rng)
+        for period in range(-self._world.hidden_periods, self._periods):
+            step = self._world.step(past, u, rng)
+            past, u = step.past, step.latents
+            if period >= 0:
+                yield step
+
+    @cached_property
+    def _last(self) -> Step:
+        # Run again on demand: most simulations never need it, and it is as large as the frame.
+        return deque(self._run(), maxlen=1).pop()
+
     @cached_property
     def _posterior(self) -> bayes.Posterior:
-        return bayes.posterior(self._world, self._record, self._stream(3))
+        return bayes.posterior(self._world, self._last.past, self._stream(3))
 
     def _stream(self, *key: int) -> np.random.Generator:
         # Two entries at least, which keeps these streams apart from the calendar's shocks.
@@ -161,7 +176,7 @@ class Simulation:
         for first in range(0, len(self._ids), size):
             units = slice(first, first + size)
             for sign, treatments in ((1, plan), (-1, versus)):
-                past, u = self._record.of(units), latents[:, units]
+                past, u = self._last.past.of(units), latents[:, units]
                 for ahead, treatment in enumerate(treatments[units].T):
                     # A fresh stream for each step keeps the plans on common random numbers,
                     # however many of them a count outcome consumes.
