@@ -16,6 +16,8 @@ from cdvae_pyro.errors import PanelError
 
 #: A label with one number in it. A hyphen after a letter is read as a minus only if need be.
 COUNTED = re.compile(r"(\D*?)((?:(?<!\w)-)?\d{1,15}(?:\.\d+)?)(\D*)", re.ASCII)
+#: "03.2020" is March, though it also reads as a number.
+MONTH_DOT_YEAR = r"(?:0?[1-9]|1[0-2])\.(?:19|20)[0-9]{2}"
 _SIGNED = re.compile(r"(\D*?)([-+]?\d{1,15}(?:\.\d+)?)(\D*)", re.ASCII)
 _YEAR_SPAN = re.compile(r"\D*(\d{4}) ?[-/–] ?(\d\d|\d{4})", re.ASCII)
 _DATES = ("datetime64", "datetime", "date", "period")
@@ -94,8 +96,8 @@ def _read_labels(labels: Sequence[str], blame: Blame) -> tuple[np.ndarray, str]:
     for index, label in enumerate(lowered):
         if label in BLANKS:
             raise blame(index, _MISSING)
-    numeric = [bool(re.fullmatch(NUMBER, label)) for label in lowered]
-    if all(numeric):
+    numeric = all(re.fullmatch(NUMBER, label) for label in lowered)
+    if numeric and not all(re.fullmatch(MONTH_DOT_YEAR, label) for label in lowered):
         return np.array([float(label) for label in lowered]), "number"
     if counts := _year_spans(lowered) or _months(lowered):
         return np.array(counts, dtype=float), "label"

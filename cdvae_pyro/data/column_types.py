@@ -1,0 +1,158 @@
+"""Giving a file's text columns their types, by the role of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from cdvae_pyro.data.cells import CODE, NUMBER, TEXT, Cells, is_blank, matches, spell
+from cdvae_pyro.data.clock import MONTH_DOT_YEAR, blame_distinct
+from cdvae_pyro.data.columns import quoted
+from cdvae_pyro.data.dates import names_a_day, parse_dates
+from cdvae_pyro.data.numerals import MARKS, Numerals
+from cdvae_pyro.data.tables import Table
+from cdvae_pyro.data.units import PLAIN_INTEGER
+from cdvae_pyro.errors import PanelError
+
+
+def type_columns(
+    table: Table, separator: str | None, decimal: str | None, notes: list[str]
+) -> pd.DataFrame:
+    """Return a sheet's columns as numbers where they are numbers, and as text elsewhere.
+
+    A stray word leaves its column as text, for ``Panel`` to point at if the column is in use.
+    """
+    columns = table.columns
+    typed = {columns.unit: _ids(table.cells(columns.unit))}
+    texts: dict[str, pd.Series] = {}
+    numerals: dict[str, Numerals] = {}
+    for name in table.frame.columns.drop(columns.unit):
+        cells = table.cells(name)
+        texts[name], written = _text(cells)
+        if name == columns.time and matches(written, MONTH_DOT_YEAR).all():
+            typed[name] = texts[name]
+        else:
+            numerals[name] = Numerals(cells, written)
+
+    # Columns in use speak first: another may hold version numbers, or lists such as "1,2".
+    in_use = [column for name, column in numerals.items() if name in columns.names]
+    file_marks = _marks(in_use) or _marks(numerals.values())
+    for name, column in numerals.items():
+        text, column_notes = texts[name], list[str]()
+        try:
+            mark = decimal or _decimal_mark(column, file_marks, separator, column_notes)
+            plain = column.plain(mark, column_notes).where(column.text != "", text)
+        except PanelError:
+            if name in columns.names:
+                raise
+            plain = text
+        keep_codes = name not in (
+            columns.time,
+            columns.treatment,
+            columns.outcome,
+            columns.exposure,
+        )
+        typed[name] = _typed(name, plain, text, keep_codes, column_notes)
+        if name in columns.names:
+            notes.extend(column_notes)
+    return pd.DataFrame({name: typed[name] for name in table.frame.columns}, copy=False)
+
+
+def type_dates(table: Table, dayfirst: bool | None, notes: list[str]) -> None:
+    """Turn the time and the covariates into datetimes where they are written as full dates."""
+    for name in dict.fromkeys([table.columns.time, *table.columns.covariates]):
+        cells = table.cells(name)
+        if isinstance(cells.values.dtype, pd.CategoricalDtype) or not (
+            types.infer_dtype(cells.values) == "string"
+        ):
+            continue
+        codes, distinct = cells.distinct()
+        labels = [spell(label) for label in distinct.tolist()]
+        sample = labels[:20]
+        if 2 * sum(map(names_a_day, sample)) < max(len(sample), 1):
+            continue
+        dates = parse_dates(labels, blame_distinct(cells, codes), dayfirst)
+        if dates is not None:
+            table.frame[name] = dates.take(codes, allow_fill=True, fill_value=pd.NaT)
+            shown = next((i for i, date in enumerate(dates) if date.day != date.month), 0)
+            notes.append(
+                f"Column {name!r} holds dates: {quoted(labels[shown])} is "
+                f"{dates[shown].day} {dates[shown].month_name()} {dates[shown].year}."
+            )
+
+
+def _text(cells: Cells) -> tuple[pd.Series, pd.Series]:
+    """Return a column as text, and the same with a workbook's own numbers left empty."""
+    if cells.values.dtype != object:
+        text = cells.text()
+        return text, text
+    values = cells.values.tolist()
+    text = pd.Series([spell(value) for value in values], dtype=TEXT)
+    return text, text.where(np.array([isinstance(value, str) for value in values]), "")
+
+
+def _marks(columns: Iterable[Numerals]) -> set[str]:
+    return {mark for column in columns for mark in column.marks}
+
+
+def _decimal_mark(
+    column: Numerals, file_marks: set[str], separator: str | None, notes: list[str]
+) -> str:
+    """Settle the decimal mark by the column's own cells, or else by the rest of the file."""
+    if column.marks:
+        return max(MARKS, key=lambda mark: column.only[mark].sum())
+    commas, points = column.either_way(","), column.either_way(".")
+    if not (commas | points).any():
+        return "."
+    if len(file_marks) == 1:
+        return next(iter(file_marks))
+    # Semicolons are the separator of places that write a thousand as 1.000.
+    column.cells.refuse(
+        commas | points if separator == ";" or file_marks else commas,
+        "Nothing shows whether that mark starts decimals or groups thousands. Pass decimal='.' "
+        "or decimal=','.",
+    )
+    if separator != ",":
+        notes.append(f"Column {column.cells.name!r} was taken to have decimal points.")
+    return "."
+
+
+def _typed(
+    name: str, plain: pd.Series, text: pd.Series, keep_codes: bool, notes: list[str]
+) -> pd.Series:
+    numeric = matches(plain, f"(?i:{NUMBER})")
+    rest = text[~numeric]
+    blank = np.zeros_like(numeric)
+    blank[~numeric] = is_blank(rest)
+    if spellings := sorted(set(text[blank].unique()) - {""}):
+        notes.append(f"In column {name!r}, {', '.join(map(repr, spellings))} was read as blank.")
+
+    if (numeric | blank).all() and not (keep_codes and matches(text, CODE).any()):
+        if matches(plain, "-?[0-9]{1,18}").all():
+            return plain.astype("int64[pyarrow]").astype(np.int64)
+        return pd.Series(
+            plain.mask(blank).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+        )
+    # Numbers keep the spelling in the file among words, where they may be labels such as "5%".
+    return _strings(plain if 2 * numeric.sum() >= (~blank).sum() else text, blank)
+
+
+def _ids(cells: Cells) -> pd.Series:
+    text = _text(cells)[0]
+    blank = is_blank(text)
+    # Programs that keep ids as floats write 13 as 13.0.
+    if matches(text[~blank], f"(?:{PLAIN_INTEGER})(?:[.,]00?)?").all():
+        text = text.str.replace("[.,]00?$", "", regex=True)
+        if not blank.any():
+            return text.astype("int64[pyarrow]").astype(np.int64)
+        return _strings(text, blank)
+    # Among text ids, NA is Namibia.
+    return _strings(text, blank & (text != "NA").to_numpy(bool))
+
+
+def _strings(text: pd.Series, blank: np.ndarray) -> pd.Series:
+    """Return text in the dtype that pandas gives it by default."""
+    return text.astype(str).mask(blank)
