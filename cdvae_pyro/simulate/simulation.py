@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.simulate import bayes
 from cdvae_pyro.simulate.linear import Drifting
+from cdvae_pyro.simulate.plan_pairs import paired_plans
 from cdvae_pyro.simulate.world import Past, Step, World
 
 if TYPE_CHECKING:
@@ -168,9 +169,7 @@ class Simulation:
     def _contrast(
         self, plan: ArrayLike, versus: ArrayLike, latents: np.ndarray, stream: int
     ) -> np.ndarray:
-        plan, versus = self._checked(plan, "plan"), self._checked(versus, "versus")
-        if plan.shape != versus.shape:
-            raise SettingError("plan and versus must have the same number of steps.")
+        plan, versus = paired_plans(plan, versus, len(self._ids))
         size = max(1, ROLLOUT_CELLS // (len(latents) * len(self.covariates)))
         effect = np.zeros(plan.shape)
         for first in range(0, len(self._ids), size):
@@ -184,10 +183,3 @@ class Simulation:
                     past, u = step.past, step.latents
                     effect[units, ahead] += sign * step.expected_outcome.mean(0)
         return effect
-
-    def _checked(self, plan: ArrayLike, name: str) -> np.ndarray:
-        plan, units = np.asarray(plan), len(self._ids)
-        shaped = plan.ndim > 0 and plan.size > 0 and plan.shape[:-1] in ((), (units,))
-        if not (shaped and np.isin(plan, (0, 1)).all()):
-            raise SettingError(f"{name} must hold 0s and 1s, as [step] or [{units} units, step].")
-        return np.broadcast_to(plan, (units, plan.shape[-1]))

@@ -1,0 +1,90 @@
+"""A panel as the standardised columns that the baselines read, in the panel's sorted order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cdvae_pyro.data.panel import Panel
+from cdvae_pyro.data.tensors.coding import Covariate, carry_forward
+from cdvae_pyro.data.tensors.encoding import Calendar
+from cdvae_pyro.errors import PanelError
+
+
+def complete(panel: Panel) -> np.ndarray:
+    """Whether each row has both its treatment and its outcome."""
+    return ~np.isnan(panel.treatment + panel.outcome)
+
+
+def lagged(values: np.ndarray, panel: Panel, lag: int = 1) -> np.ndarray:
+    """Each row's ``(row, column)`` values from so many rows earlier, or 0 if its unit has none."""
+    position = np.arange(len(panel)) - np.repeat(panel.starts[:-1], panel.lengths)
+    return np.where(position[:, None] >= lag, np.roll(values, lag, axis=0), 0)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The scales and levels of a training panel."""
+
+    covariates: tuple[Covariate, ...]
+    calendar: Calendar
+    has_exposure: bool
+    centre: float
+    scale: float
+
+    @classmethod
+    def learn(cls, panel: Panel) -> Inputs:
+        """Read them off a panel, which must be able to show an effect."""
+        rows = complete(panel)
+        if len(np.unique(panel.treatment[rows])) < 2:
+            raise PanelError(
+                f"Outcome {panel.columns.outcome!r} is not recorded under both values of "
+                f"{panel.columns.treatment!r}, so no effect can be learned."
+            )
+        outcome = panel.outcome[rows]
+        if outcome.min() == outcome.max():
+            raise PanelError(f"Outcome {panel.columns.outcome!r} never varies. Check the column.")
+        covariates = tuple(Covariate.learn(panel, name) for name in panel.columns.covariates)
+        has_exposure = panel.exposure is not None
+        return cls(covariates, Calendar.learn(panel), has_exposure, outcome.mean(), outcome.std())
+
+    def outcome(self, panel: Panel) -> np.ndarray:
+        """Standardised outcomes, NaN where blank."""
+        return ((panel.outcome - self.centre) / self.scale).astype(np.float32)
+
+    def known_before(self, panel: Panel) -> np.ndarray:
+        """What a row shows before its treatment: covariates, time since the last row, exposure."""
+        missing = [c.name for c in self.covariates if c.name not in panel.covariates]
+        if missing:
+            raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")
+        if (
+            self.has_exposure != (panel.exposure is not None)
+            or panel.time_kind != self.calendar.kind
+        ):
+            raise PanelError(
+                "Build this panel with exposure= and the kind of time used in fitting."
+            )
+        gaps = np.diff(panel.clock, prepend=0.0)
+        gaps[panel.starts[:-1]] = self.calendar.step
+        columns = [covariate.columns(panel) for covariate in self.covariates]
+        columns.append(self.calendar.steps(gaps).log().numpy())
+        if panel.exposure is not None:
+            columns.append(np.nan_to_num(np.log(carry_forward(panel.exposure, panel))))
+        return np.column_stack(columns).astype(np.float32)
+
+    def known_after(self, panel: Panel) -> np.ndarray:
+        """What a row adds to later histories, as three columns.
+
+        They are the treatment (1, −1, or 0 if blank), the latest recorded outcome, and whether
+        that outcome is this row's own.
+        """
+        outcome = self.outcome(panel)
+        columns = [2 * panel.treatment - 1, carry_forward(outcome, panel), ~np.isnan(outcome)]
+        return np.nan_to_num(np.column_stack(columns))
+
+    def history(self, panel: Panel, lags: int) -> np.ndarray:
+        """`known_before`, and `known_after` of so many earlier rows."""
+        after = self.known_after(panel)
+        earlier = [lagged(after, panel, lag) for lag in range(1, lags + 1)]
+        return np.hstack([self.known_before(panel), *earlier])

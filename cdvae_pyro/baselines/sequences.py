@@ -1,0 +1,114 @@
+"""Runs of consecutive rows, and the recurrent network that reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cdvae_pyro.data.panel import Panel
+
+State = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs of a panel's sorted rows, each within one unit, and whether each is held out."""
+
+    first: Tensor
+    length: Tensor
+    held_out: Tensor
+
+    @classmethod
+    def records(cls, panel: Panel) -> Spans:
+        """Each unit's whole record. Every fifth unit, in the order of their hashes, is held out."""
+        held_out = np.argsort(np.argsort(panel.keys)) % 5 == 0
+        return cls(*map(torch.tensor, (panel.starts[:-1], panel.lengths, held_out)))
+
+    def windows(self, horizon: int) -> Spans:
+        """The rows that follow each row of these records, up to `horizon` of them."""
+        end = (self.first + self.length).repeat_interleave(self.length)
+        first = torch.arange(len(end)) + 1
+        held_out = self.held_out.repeat_interleave(self.length)
+        return Spans(first, (end - first).clamp(max=horizon), held_out)[first < end]
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def __getitem__(self, index: Tensor) -> Spans:
+        return Spans(self.first[index], self.length[index], self.held_out[index])
+
+    def batches(self, size: int, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each ``(span, step)`` cell's row and whether it exists. Padding repeats the last row."""
+        order = torch.randperm(len(self)) if shuffle else self.length.argsort()
+        for index in order.split(size):
+            first, length = self.first[index, None], self.length[index, None]
+            step = torch.arange(int(length.max()))
+            yield first + step.minimum(length - 1), step < length
+
+
+class _ReverseGradient(torch.autograd.Function):
+    """The identity, whose gradient is multiplied by −strength."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, strength: float) -> Tensor:
+        ctx.strength = strength
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return -ctx.strength * gradient, None
+
+
+def reverse_gradient(values: Tensor, strength: float) -> Tensor:
+    """Make whatever produced `values` work against whatever is trained on the result."""
+    return _ReverseGradient.apply(values, strength)
+
+
+class SequenceNetwork(nn.Module):
+    """An LSTM's representation of the history, with heads for the treatment and both outcomes.
+
+    Parameters
+    ----------
+    inputs, hidden : int
+        The widths of a step's input and of every layer.
+    dropout : float
+        The share of the LSTM's outputs dropped in training, the same ones at every step.
+    context : int
+        For a decoder, the width of the vector from which its memory starts.
+    """
+
+    def __init__(self, inputs: int, hidden: int, dropout: float, context: int = 0) -> None:
+        super().__init__()
+
+        def head(outputs: int) -> nn.Module:
+            return nn.Sequential(nn.Linear(hidden, hidden), nn.ELU(), nn.Linear(hidden, outputs))
+
+        self.lstm = nn.LSTM(inputs, hidden, batch_first=True)
+        self.dropout = nn.Dropout1d(dropout)
+        self.represent = nn.Sequential(nn.Linear(hidden, hidden), nn.ELU())
+        self.outcomes, self.log_odds = head(2), head(1)
+        if context:
+            self.adapter = nn.Sequential(nn.Linear(context, 2 * hidden), nn.ELU())
+
+    def start(self, context: Tensor) -> State:
+        """A decoder's first state, from ``(span, context)``."""
+        output, cell = self.adapter(context)[None].chunk(2, dim=-1)
+        return output.contiguous(), cell.contiguous()
+
+    def forward(self, inputs: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        """Representations ``(span, step, hidden)`` of inputs ``(span, step, input)``."""
+        outputs, last = self.lstm(inputs, state)
+        return self.represent(self.dropout(outputs.mT).mT), last
+
+    @torch.no_grad()
+    def read(self, inputs: Tensor, records: Spans) -> Tensor:
+        """Every row's representation, ``(row, hidden)``, from ``(row, input)``."""
+        representations = torch.empty(len(inputs), self.lstm.hidden_size)
+        for rows, present in records.batches(256):
+            representations[rows[present]] = self(inputs[rows])[0][present]
+        return representations
