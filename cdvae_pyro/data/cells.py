@@ -69,7 +69,7 @@ class Cells:
 
         The result may be a read-only view of the table.
         """
-        values = self.values.infer_objects() if self.values.dtype == object else self.values
+        values = self.values
         if types.is_numeric_dtype(values) and not types.is_complex_dtype(values):
             single = getattr(values.dtype, "numpy_dtype", values.dtype) == np.float32
             numbers = values.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
@@ -93,7 +93,9 @@ def matches(text: pd.Series, pattern: str) -> np.ndarray:
 
 def is_blank(text: pd.Series) -> np.ndarray:
     """Return which cells spell a blank."""
-    return text.str.lower().isin(BLANKS).to_numpy(bool)
+    blank = (text.str.len() <= max(map(len, BLANKS))).to_numpy(bool, copy=True)
+    blank[blank] = text[blank].str.lower().isin(BLANKS).to_numpy(bool)
+    return blank
 
 
 def parse_numbers(text: pd.Series) -> tuple[np.ndarray, np.ndarray]:

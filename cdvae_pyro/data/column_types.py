@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
 from cdvae_pyro.data.cells import CODE, NUMBER, TEXT, Cells, is_blank, matches, spell
 from cdvae_pyro.data.clock import MONTH_DOT_YEAR, blame_distinct
-from cdvae_pyro.data.columns import quoted
+from cdvae_pyro.data.columns import listed, quoted
 from cdvae_pyro.data.dates import names_a_day, parse_dates
 from cdvae_pyro.data.numerals import MARKS, Numerals
 from cdvae_pyro.data.tables import Table
 from cdvae_pyro.data.units import PLAIN_INTEGER
 from cdvae_pyro.errors import PanelError
+
+_FIRST_ROWS = 1_000
 
 
 def type_columns(
@@ -26,38 +26,41 @@ def type_columns(
     A stray word leaves its column as text, for ``Panel`` to point at if the column is in use.
     """
     columns = table.columns
+    quantities = (columns.time, columns.treatment, columns.outcome, columns.exposure)
     typed = {columns.unit: _ids(table.cells(columns.unit))}
     texts: dict[str, pd.Series] = {}
-    numerals: dict[str, Numerals] = {}
+    marks: dict[str, set[str]] = {}
+    unsettled: dict[str, Numerals] = {}
+    remarks: dict[str, list[str]] = {}
     for name in table.frame.columns.drop(columns.unit):
         cells = table.cells(name)
-        texts[name], written = _text(cells)
+        text, written = _text(cells)
+        remarks[name] = _blanks_note(name, text)
         if name == columns.time and matches(written, MONTH_DOT_YEAR).all():
-            typed[name] = texts[name]
-        else:
-            numerals[name] = Numerals(cells, written)
+            typed[name] = _strings(text, is_blank(text))
+            continue
+        typed[name] = _typed(text, text, keep_codes=name not in quantities)
+        # Most columns are plain numbers, and their first rows spare the rest a slow scan.
+        marks[name] = Numerals(cells, written.head(_FIRST_ROWS)).marks
+        if not types.is_numeric_dtype(typed[name]) or (
+            (decimal == "," or not marks[name]) and written.str.contains(".", regex=False).any()
+        ):
+            texts[name], unsettled[name] = text, Numerals(cells, written)
+            marks[name] = unsettled[name].marks
 
     # Columns in use speak first: another may hold version numbers, or lists such as "1,2".
-    in_use = [column for name, column in numerals.items() if name in columns.names]
-    file_marks = _marks(in_use) or _marks(numerals.values())
-    for name, column in numerals.items():
-        text, column_notes = texts[name], list[str]()
+    file_marks = {mark for name in columns.names for mark in marks.get(name, ())}
+    file_marks = file_marks or {mark for found in marks.values() for mark in found}
+    for name, column in unsettled.items():
         try:
-            mark = decimal or _decimal_mark(column, file_marks, separator, column_notes)
-            plain = column.plain(mark, column_notes).where(column.text != "", text)
+            mark = decimal or _decimal_mark(column, file_marks, separator, remarks[name])
+            plain = column.plain(mark, remarks[name]).where(column.text != "", texts[name])
+            typed[name] = _typed(plain, texts[name], keep_codes=name not in quantities)
         except PanelError:
             if name in columns.names:
                 raise
-            plain = text
-        keep_codes = name not in (
-            columns.time,
-            columns.treatment,
-            columns.outcome,
-            columns.exposure,
-        )
-        typed[name] = _typed(name, plain, text, keep_codes, column_notes)
-        if name in columns.names:
-            notes.extend(column_notes)
+            typed[name] = _strings(texts[name], is_blank(texts[name]))
+    notes.extend(note for name in columns.names for note in remarks.get(name, ()))
     return pd.DataFrame({name: typed[name] for name in table.frame.columns}, copy=False)
 
 
@@ -65,9 +68,7 @@ def type_dates(table: Table, dayfirst: bool | None, notes: list[str]) -> None:
     """Turn the time and the covariates into datetimes where they are written as full dates."""
     for name in dict.fromkeys([table.columns.time, *table.columns.covariates]):
         cells = table.cells(name)
-        if isinstance(cells.values.dtype, pd.CategoricalDtype) or not (
-            types.infer_dtype(cells.values) == "string"
-        ):
+        if types.infer_dtype(cells.values) != "string":
             continue
         codes, distinct = cells.distinct()
         labels = [spell(label) for label in distinct.tolist()]
@@ -94,8 +95,9 @@ def _text(cells: Cells) -> tuple[pd.Series, pd.Series]:
     return text, text.where(np.array([isinstance(value, str) for value in values]), "")
 
 
-def _marks(columns: Iterable[Numerals]) -> set[str]:
-    return {mark for column in columns for mark in column.marks}
+def _blanks_note(name: str, text: pd.Series) -> list[str]:
+    spellings = sorted(set(text[is_blank(text)].unique()) - {""})
+    return [f"In column {name!r}, {listed(spellings)} was read as blank."] if spellings else []
 
 
 def _decimal_mark(
@@ -120,24 +122,20 @@ def _decimal_mark(
     return "."
 
 
-def _typed(
-    name: str, plain: pd.Series, text: pd.Series, keep_codes: bool, notes: list[str]
-) -> pd.Series:
-    numeric = matches(plain, f"(?i:{NUMBER})")
-    rest = text[~numeric]
-    blank = np.zeros_like(numeric)
-    blank[~numeric] = is_blank(rest)
-    if spellings := sorted(set(text[blank].unique()) - {""}):
-        notes.append(f"In column {name!r}, {', '.join(map(repr, spellings))} was read as blank.")
-
-    if (numeric | blank).all() and not (keep_codes and matches(text, CODE).any()):
-        if matches(plain, "-?[0-9]{1,18}").all():
-            return plain.astype("int64[pyarrow]").astype(np.int64)
-        return pd.Series(
-            plain.mask(blank).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        )
-    # Numbers keep the spelling in the file among words, where they may be labels such as "5%".
-    return _strings(plain if 2 * numeric.sum() >= (~blank).sum() else text, blank)
+def _typed(plain: pd.Series, text: pd.Series, keep_codes: bool) -> pd.Series:
+    """Return integers, floats or text, given cells in Python's spelling and as written."""
+    blank = is_blank(text)
+    if keep_codes and matches(text[text.str.startswith("0")], CODE).any():
+        return _strings(text, blank)
+    try:
+        floats = plain.mask(blank).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    except ValueError:
+        # Among words, numbers such as "5%" may be labels, and keep their spelling.
+        numbers = matches(plain, f"(?i:{NUMBER})").sum()
+        return _strings(plain if 2 * numbers >= (~blank).sum() else text, blank)
+    if (floats == np.round(floats)).all() and matches(plain, "-?[0-9]{1,18}").all():
+        return plain.astype("int64[pyarrow]").astype(np.int64)
+    return pd.Series(floats)
 
 
 def _ids(cells: Cells) -> pd.Series:

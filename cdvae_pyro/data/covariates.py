@@ -20,8 +20,6 @@ def read_covariate(cells: Cells) -> np.ndarray | pd.Categorical:
     values = cells.values
     if isinstance(values.dtype, pd.CategoricalDtype):
         return _categories(cells)
-    if values.dtype == object:
-        values = values.infer_objects()
     if types.is_numeric_dtype(values):
         return cells.numbers()
 

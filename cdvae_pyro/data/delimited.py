@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,8 +22,9 @@ from cdvae_pyro.errors import PanelError
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
-# A table of numbers has too few letters to tell one legacy code page from another.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# In order of preference: a table has too little prose for the detector's own ranking, which
+# takes a UTF-8 minus sign for three Windows letters.
+_ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252"]
 _HEAD_CHARACTERS = 2_000_000
 
 
@@ -52,10 +54,12 @@ def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
             return data.decode(encoding), encoding
         except (LookupError, ValueError) as error:
             raise PanelError(f"The file cannot be read as {encoding!r}: {error}.") from error
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if found is None:
+    fitting = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if found is None or "\0" in str(found):
         raise PanelError(
-            "The file is not text in a usual encoding. Pass encoding=, or save it as UTF-8."
+            "The file is not text in a usual encoding. Save it as UTF-8 CSV, or pass encoding=, "
+            "such as 'utf-16-le' for UTF-16 without a byte-order mark."
         )
     return str(found), found.encoding
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
-from python_calamine import CalamineWorkbook
+from python_calamine import CalamineWorkbook, MergedCellsNotSupported
 
 from cdvae_pyro.data.cells import spell
 from cdvae_pyro.data.columns import Columns, listed, loose
@@ -27,7 +28,7 @@ def read_workbook(data: bytes, names: Sequence[str], sheet: str | None) -> Sheet
     if not titles:
         raise PanelError(f"There is no sheet {sheet!r}. The sheets are {listed(book.sheet_names)}.")
     with _opening("a workbook"):
-        grids = {t: book.get_sheet_by_name(t).to_python(skip_empty_area=False) for t in titles}
+        grids = {t: _grid(book, t) for t in titles}
 
     candidates = [
         ((title, above), [spell(cell) for cell in row])
@@ -43,6 +44,18 @@ def read_workbook(data: bytes, names: Sequence[str], sheet: str | None) -> Sheet
     body = pd.DataFrame(grids[title][above + 1 :], columns=range(len(header)), dtype=object)
     lines = np.arange(len(body)) + above + 2
     return Sheet(header, body, lines, "row", [f"Read the sheet {title!r}.", *title_note(above)])
+
+
+def _grid(book: CalamineWorkbook, title: str) -> list[list[Any]]:
+    """Return a sheet's rows. A cell merged down a column, as ids often are, fills its rows."""
+    sheet = book.get_sheet_by_name(title, load_merged_cells=True)
+    grid: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    with suppress(MergedCellsNotSupported):
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges:
+            for row in grid[top + 1 : bottom + 1]:
+                if left == right < len(row):
+                    row[left] = grid[top][left]
+    return grid
 
 
 def read_parquet(data: bytes, columns: Columns, notes: list[str]) -> Table:

@@ -29,8 +29,8 @@ class Numerals:
         text = self.text.str.replace("−", "-").str.replace("–", "-")
         if self.symbols.any():
             text = text.str.replace(f"[{_SPACES}]*{_SYMBOL}[{_SPACES}]*", "", regex=True)
-        if text.str.startswith("(").any():
-            text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+        if text.str.endswith((")", "-")).any():  # Accountants write -5 as (5) or 5-.
+            text = text.str.replace(r"^\((.*)\)$|^(.*)-$", r"-\1\2", regex=True)
         return text
 
     @cached_property
@@ -93,6 +93,7 @@ class Numerals:
 
 def _pattern(mark: str) -> str:
     group = "[" + ("," if mark == "." else ".") + f"'’{_SPACES}]"
-    # Groups of two before the last three are the Indian style.
-    grouped = f"[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:{group}[0-9]{{2}})+{group}[0-9]{{3}}"
-    return f"[+-]?(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
+    thousands = f"[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+"
+    lakhs = f"[1-9][0-9]?(?:{group}[0-9]{{2}})+{group}[0-9]{{3}}"
+    whole = f"(?:[0-9]+|{thousands}|{lakhs})"
+    return f"[+-]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"

@@ -205,7 +205,7 @@ class Panel:
     def __repr__(self) -> str:
         columns, lengths = self.columns, self.lengths
         periods = " to ".join(f"{n:,}" for n in sorted({lengths.min(), lengths.max()}))
-        known = np.count_nonzero(~np.isnan(self.treatment))
+        known = int(np.count_nonzero(~np.isnan(self.treatment)))
         share = np.count_nonzero(self.treatment == 1) / max(known, 1)
         arms = f"{self.arms[1]} against {self.arms[0]}"
         covariates = [_describe(name, values) for name, values in self.covariates.items()]

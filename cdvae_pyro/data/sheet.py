@@ -39,7 +39,7 @@ class Sheet:
         text = {name: frame[name].astype(TEXT).str.strip() for name in names}
         filled = np.stack([(cells != "").to_numpy(bool) for cells in text.values()], axis=1)
 
-        keep = filled.any(axis=1)
+        keep = filled.sum(axis=1) > 0
         self._note(~keep & (np.cumsum(keep[::-1])[::-1] > 0), "blank")
         repeats = np.ones_like(keep)
         for name in (columns.unit, columns.time):

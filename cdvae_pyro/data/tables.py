@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api import types
 
 from cdvae_pyro.data.cells import Cells, spell
 from cdvae_pyro.data.columns import Columns, quoted, unknown_column
@@ -16,6 +17,7 @@ from cdvae_pyro.errors import PanelError
 
 # From pandas 3 on, a shallow copy is shielded from writes to the original.
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+_BOXED_NUMBERS = ("integer", "floating", "boolean")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Table:
             values = values.sparse.to_dense()
         if values.dtype == np.float16:  # pandas cannot index by half floats.
             values = values.astype(np.float32)
+        elif isinstance(values.dtype, np.dtype) and not values.dtype.isnative:
+            values = values.astype(values.dtype.newbyteorder("="))
+        elif values.dtype == object and types.infer_dtype(values) in _BOXED_NUMBERS:
+            values = values.infer_objects()
         return Cells(name, values, self.locate)
 
     def take(self, rows: np.ndarray) -> Table:
