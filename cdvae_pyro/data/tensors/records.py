@@ -1,0 +1,166 @@
+"""A panel as flat tensors, from which padded batches are cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdvae_pyro.data.tensors.batch import Batch
+from cdvae_pyro.data.tensors.coding import Covariate, carry_forward
+from cdvae_pyro.data.tensors.encoding import Calendar, Encoding
+from cdvae_pyro.data.tensors.features import Features
+from cdvae_pyro.data.tensors.history import History
+from cdvae_pyro.data.tensors.scaling import OutcomeScale, Support, check_support
+from cdvae_pyro.errors import PanelError
+
+if TYPE_CHECKING:
+    from cdvae_pyro.data.panel import Panel
+
+#: Rows enough to learn scales and other summaries from.
+SAMPLE_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Records:
+    """An encoded panel: one entry per row, sorted by unit and time, with NaN for a blank."""
+
+    panel: Panel
+    encoding: Encoding
+    covariates: Tensor
+    treatment: Tensor
+    outcome: Tensor
+    log_exposure: Tensor
+    elapsed: Tensor
+    period: Tensor
+    trend: Tensor
+
+    @classmethod
+    def learn(cls, panel: Panel, support: Support, outcome_lags: int) -> Records:
+        """Learn an encoding from a training panel and apply it."""
+        check_support(panel, support)
+        covariates = tuple(Covariate.learn(panel, name) for name in panel.columns.covariates)
+        columns = _covariate_columns(panel, covariates)
+        encoding = Encoding(
+            panel.columns,
+            covariates,
+            Calendar.learn(panel),
+            OutcomeScale.learn(panel, support, lagged=outcome_lags > 0),
+            Features.draft(covariates, columns[:: len(panel) // SAMPLE_ROWS + 1], outcome_lags),
+            float(np.nanmean(panel.treatment, dtype=np.float64)),
+        )
+        draft = cls._encode(panel, encoding, columns)
+        features = encoding.features.standardised_on(draft.flat_history(draft.sample()))
+        return replace(draft, encoding=replace(encoding, features=features))
+
+    @classmethod
+    def encode(cls, panel: Panel, encoding: Encoding) -> Records:
+        """Apply a fit's encoding to any panel."""
+        missing = [c.name for c in encoding.covariates if c.name not in panel.covariates]
+        if missing:
+            raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")
+        if (panel.exposure is None) != (encoding.columns.exposure is None):
+            raise PanelError(
+                f"The fit has exposure={encoding.columns.exposure!r} but this panel has "
+                f"exposure={panel.columns.exposure!r}. Build the panel as for fitting."
+            )
+        if panel.time_kind != encoding.calendar.kind:
+            raise PanelError(
+                f"Time {panel.columns.time!r} is of the kind {panel.time_kind!r}, but the fit's "
+                f"was {encoding.calendar.kind!r}. Write times as they were for fitting."
+            )
+        check_support(panel, encoding.outcome.support)
+        return cls._encode(panel, encoding, _covariate_columns(panel, encoding.covariates))
+
+    @classmethod
+    def _encode(cls, panel: Panel, encoding: Encoding, covariates: Tensor) -> Records:
+        calendar, scale = encoding.calendar, encoding.outcome
+        gaps = np.diff(panel.clock, prepend=0.0)
+        gaps[panel.starts[:-1]] = calendar.step
+        log_exposure = np.zeros(len(panel), dtype=np.float32)
+        if panel.exposure is not None:
+            log_exposure = np.nan_to_num(np.log(carry_forward(panel.exposure, panel)))
+        return cls(
+            panel,
+            encoding,
+            covariates,
+            treatment=torch.tensor(panel.treatment),
+            outcome=torch.from_numpy((panel.outcome - scale.shift) / scale.scale).float(),
+            log_exposure=torch.from_numpy(log_exposure).float(),
+            elapsed=calendar.steps(gaps),
+            period=calendar.period(panel.clock),
+            trend=calendar.trend(panel.clock),
+        )
+
+    def rows(self, units: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Each ``(unit, time)`` cell's row and whether it exists. Padding repeats the last row."""
+        starts = torch.from_numpy(self.panel.starts[units])[:, None]
+        lengths = torch.from_numpy(self.panel.starts[units + 1])[:, None] - starts
+        time = torch.arange(int(lengths.max()))
+        return starts + time.minimum(lengths - 1), time < lengths
+
+    def history(self, rows: Tensor) -> History:
+        """The history of each cell of :meth:`rows`."""
+        features = self.encoding.features
+        return History.of(
+            self.covariates.index_select(0, rows.flatten()).unflatten(0, rows.shape),
+            self.treatment[rows],
+            self.encoding.signal(self.outcome[rows], self.log_exposure[rows]),
+            self.elapsed[rows],
+            self.trend[rows],
+            projection=features.projection,
+            lags=max(features.outcome_lags, 1),
+        )
+
+    def flat_history(self, units: np.ndarray) -> History:
+        """The histories of these units' rows, without padding, along one dimension."""
+        parts = []
+        for chunk in self.chunks(SAMPLE_ROWS, units):
+            rows, present = self.rows(chunk)
+            parts.append([field[present] for field in vars(self.history(rows)).values()])
+        return History(*map(torch.cat, zip(*parts, strict=True)))
+
+    def batch(self, units: np.ndarray) -> Batch:
+        """The padded batch of these units."""
+        rows, present = self.rows(units)
+        return self.encoding.batch(
+            self.history(rows),
+            treatment=self.treatment[rows],
+            outcome=self.outcome[rows],
+            log_exposure=self.log_exposure[rows],
+            period=self.period[rows],
+            present=present,
+        )
+
+    def sample(self, rows: int = SAMPLE_ROWS) -> np.ndarray:
+        """Units with about this many rows in all, chosen by their hash."""
+        order = np.argsort(self.panel.keys, kind="stable")
+        enough = np.searchsorted(np.cumsum(self.panel.lengths[order]), rows) + 1
+        return np.sort(order[:enough])
+
+    def buckets(self, units: np.ndarray | None = None) -> list[np.ndarray]:
+        """Units grouped so that padding at most doubles a record, or brings it to 16 rows."""
+        units = np.arange(self.panel.n_units) if units is None else units
+        lengths = self.panel.lengths[units].clip(min=9)
+        size = np.floor(np.log2(lengths.max(initial=9) / lengths))
+        return [units[size == value] for value in np.unique(size)]
+
+    def chunks(self, cells: int, units: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Every unit once, in groups of similar length with about ``cells`` padded cells."""
+        for bucket in self.buckets(units):
+            size = max(cells // int(self.panel.lengths[bucket].max()), 1)
+            yield from np.array_split(bucket, -(-len(bucket) // size))
+
+
+def _covariate_columns(panel: Panel, covariates: tuple[Covariate, ...]) -> Tensor:
+    columns = np.empty((len(panel), sum(len(c.labels) for c in covariates)), dtype=np.float32)
+    start = 0
+    for covariate in covariates:
+        stop = start + len(covariate.labels)
+        columns[:, start:stop] = covariate.columns(panel)
+        start = stop
+    return torch.from_numpy(columns)

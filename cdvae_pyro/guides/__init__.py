@@ -1,0 +1,1 @@
+"""Amortised Pyro guides: from a unit's record to a posterior over its u."""

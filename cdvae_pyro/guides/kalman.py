@@ -1,0 +1,161 @@
+"""A Kalman filter and smoother for messages about u, at a cost linear in the periods.
+
+Each row tells about one number, loadings · u, so no matrix is ever inverted. Pyro's
+``GaussianHMM`` factorises a block for every row and gives no filtered state before the last,
+which is what ``given="past"`` consists of.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cdvae_pyro.guides.messages import Evidence, Messages
+
+
+class Pass(NamedTuple):
+    """The filter run on some columns of shifts. Lists have one entry per period.
+
+    Attributes
+    ----------
+    means : each ``(..., latent, column)``
+        The mean of u before each row, and last of all after the final row.
+    innovations : each ``(..., 1, column)``
+        ``shift - precision * loadings · mean``.
+    """
+
+    means: list[Tensor]
+    innovations: list[Tensor]
+
+
+class Filter:
+    """The covariances and gains for a zero-mean prior, which any shifts can then be run through.
+
+    Parameters
+    ----------
+    loadings : ``(..., time, latent)``
+    precision : ``(..., time)``
+    variance : ``(..., 1, latent)``
+        The prior's.
+    decay : ``(..., time, latent)``
+        Each row's correlation of u with the row before, or None for a static u. A drifting u has
+        unit variance.
+
+    Attributes
+    ----------
+    covariances : each ``(..., latent, latent)``
+        Of u before each row.
+    """
+
+    def __init__(
+        self, loadings: Tensor, precision: Tensor, variance: Tensor, decay: Tensor | None
+    ) -> None:
+        self.loadings = loadings.contiguous()[..., None].unbind(-3)
+        self.precisions = precision.to(loadings.dtype)[..., None, None].unbind(-3)
+        self.decays = None if decay is None else decay[..., None].unbind(-3)
+        self.covariances: list[Tensor] = []
+        self.gains: list[Tensor] = []
+        self.spreads: list[Tensor] = []
+        covariance = _initial_covariance(variance, loadings)
+        for t, loading in enumerate(self.loadings):
+            covariance = _drifted(covariance, None if self.decays is None else self.decays[t])
+            self.covariances.append(covariance)
+            gain, spread, covariance = _absorb(covariance, loading.double(), self.precisions[t])
+            self.gains.append(gain.to(loadings.dtype))
+            self.spreads.append(spread.to(loadings.dtype))
+
+    @property
+    def precision(self) -> Tensor:
+        """Each row's message's precision, ``(..., time, 1)``."""
+        return torch.cat(self.precisions, -2)
+
+    @property
+    def spread(self) -> Tensor:
+        """The variance of loadings · u before each row, ``(..., time, 1)``."""
+        return torch.cat(self.spreads, -2)
+
+    def run(self, shifts: Tensor) -> Pass:
+        """Filter ``(..., time, column)`` shifts."""
+        mean = self.gains[0].new_zeros(*self.gains[0].shape[:-1], shifts.shape[-1])
+        result = Pass([], [])
+        for t, shift in enumerate(shifts.to(mean.dtype).unsqueeze(-2).unbind(-3)):
+            if self.decays is not None:
+                mean = self.decays[t] * mean
+            innovation = torch.addcmul(shift, self.precisions[t], _dot(self.loadings[t], mean), value=-1)
+            result.means.append(mean)
+            result.innovations.append(innovation)
+            mean = torch.addcmul(mean, self.gains[t], innovation)
+        result.means.append(mean)
+        return result
+
+    def filtered(self, run: Pass) -> Tensor:
+        """The mean of u given the rows before each, ``(..., time, latent, column)``."""
+        return torch.stack(run.means[:-1], -3)
+
+    def smoothed(self, run: Pass) -> Tensor:
+        """The mean of u given all rows, ``(..., time or 1, latent, column)``."""
+        if self.decays is None:
+            return run.means[-1].unsqueeze(-3)
+        # The Bryson–Frazier recursion: each row's mean is corrected by covariance @ adjoint.
+        scaled = torch.cat(run.innovations, -2) / (1 + self.precision * self.spread)
+        adjoint, adjoints = torch.zeros_like(run.means[0]), []
+        for t, innovation in reversed(list(enumerate(scaled.unsqueeze(-2).unbind(-3)))):
+            pull = torch.addcmul(innovation, self.precisions[t], _dot(self.gains[t], adjoint), value=-1)
+            adjoints.append(torch.addcmul(adjoint, self.loadings[t], pull))
+            adjoint = self.decays[t] * adjoints[-1]
+        covariances = torch.stack(self.covariances, -3).to(adjoint.dtype)
+        return self.filtered(run) + covariances @ torch.stack(adjoints[::-1], -3)
+
+    def whitened(self, columns: Tensor) -> Tensor:
+        """W with WᵀW = XᵀV⁻¹X, for X given as ``precision * X`` and V the rows' joint covariance."""
+        variance = self.precision * (1 + self.precision * self.spread)
+        innovations = torch.cat(self.run(columns).innovations, -2)
+        return innovations * torch.where(variance > 0, variance.rsqrt(), 0)
+
+
+def messages_from_the_past(
+    evidence: Evidence, loadings: Tensor, mean: Tensor, variance: Tensor, decay: Tensor | None
+) -> Messages:
+    """Fit each row's message in turn, from the rows before it alone (assumed-density filtering).
+
+    Messages fitted to the whole record would carry later outcomes into earlier rows.
+    """
+    covariance, mean = _initial_covariance(variance, loadings), mean.double().mT
+    fitted = []
+    for t, loading in enumerate(loadings.double()[..., None].unbind(-3)):
+        if decay is not None:
+            mean, covariance = decay[..., t, :, None] * mean, _drifted(covariance, decay[..., t, :, None])
+        expected, spread = _dot(loading, mean), _dot(loading, covariance @ loading)
+        precision, shift = evidence.at(t).matched(expected[..., 0], spread[..., 0])
+        gain, _, covariance = _absorb(covariance, loading, precision[..., None])
+        mean = mean + gain * (shift[..., None] - precision[..., None] * expected)
+        fitted.append((precision, shift))
+    return Messages(*(torch.cat(parts, -1) for parts in zip(*fitted, strict=True)))
+
+
+def _initial_covariance(variance: Tensor, loadings: Tensor) -> Tensor:
+    shape = (*loadings.shape[:-2], 1, loadings.shape[-1])
+    return torch.diag_embed(variance.double().expand(shape)[..., 0, :])
+
+
+def _drifted(covariance: Tensor, decay: Tensor | None) -> Tensor:
+    if decay is None:
+        return covariance
+    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    return torch.lerp(identity, covariance, (decay * decay.mT).double())
+
+
+def _absorb(covariance: Tensor, loading: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One row's gain, the variance of loadings · u before it, and the covariance after it."""
+    reach = covariance @ loading
+    spread = _dot(loading, reach)
+    gain = reach / (1 + precision * spread)
+    return gain, spread, torch.addcmul(covariance, precision * gain, reach.mT, value=-1)
+
+
+def _dot(vector: Tensor, columns: Tensor) -> Tensor:
+    if columns.shape[-1] > 16:
+        return vector.mT @ columns
+    return (vector * columns).sum(-2, keepdim=True)  # quicker than many tiny matrix products

@@ -1,0 +1,1 @@
+"""The weighted ELBO, its weights and schedules, and the one training loop."""

@@ -1,0 +1,113 @@
+"""A Gaussian posterior over the last layer of the offsets, with u marginalised."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cdvae_pyro.data.tensors.batch import Batch
+from cdvae_pyro.data.tensors.records import Records
+from cdvae_pyro.guides.evidence import EvidenceGuide
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.optimiser import Estimate
+from cdvae_pyro.inference.ranks import Ranks
+from cdvae_pyro.models.layers import FLAT_VARIANCE
+
+#: About how many numbers a chunk's design holds.
+DESIGN_SIZE = 8_000_000
+#: Multiples of the learned prior variances among which held-out units choose.
+LOOSENESS = (1.0, 0.3, 3.0, 10.0)
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """A log-likelihood δ·gradient − δᵀ hessian δ / 2 for each member, in a step δ of the layer."""
+
+    hessian: Tensor
+    gradient: Tensor
+
+    @classmethod
+    def of(cls, gram: Tensor) -> Quadratic:
+        """From the Gram matrix of the whitened design with the residual as its last column."""
+        return cls(gram[:, :-1, :-1], gram[:, :-1, -1])
+
+    def at(self, step: Tensor) -> float:
+        """The sum over the members."""
+        return float((step * (self.gradient - (self.hessian @ step[..., None])[..., 0] / 2)).sum())
+
+
+@torch.no_grad()
+def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor:
+    """Move the last layer to its posterior mode, and return a root R of its covariance R Rᵀ.
+
+    Given the loadings, the offsets are the fixed effects of a mixed model, so generalised least
+    squares finishes exactly what stochastic gradients leave a little short. Rows are unweighted
+    here: weights train the networks, and must not temper a posterior.
+    """
+    ensemble = estimate.ensemble
+    baseline, effect = ensemble.model.last_layer()
+    columns = baseline + effect
+    weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1).double()
+    variance = torch.cat([estimate.prior_variance(c.layer)[..., c.output] for c in columns], -1)
+    learned = torch.cat([~c.layer.flat[:, c.output] & (c.layer.prior_variance is None) for c in columns])
+    in_effect = torch.arange(len(learned), device=learned.device) >= sum(c.layer.weight.shape[1] for c in baseline)
+    training, held_out = _quadratics(ensemble, records, weights, ranks)
+
+    def solved(looseness: tuple[float, float]) -> tuple[Tensor, Tensor]:
+        multiple = torch.where(in_effect, looseness[1], looseness[0])
+        prior = torch.where(learned, (variance * multiple).clamp(max=FLAT_VARIANCE), variance).double()
+        factor = _cholesky(training.hessian + torch.diag_embed(1 / prior))
+        pull = (training.gradient - weights / prior)[..., None]
+        return torch.cholesky_solve(pull, factor)[..., 0], factor
+
+    candidates = itertools.product(LOOSENESS if learned.any() else (1.0,), repeat=2)
+    step, factor = max(map(solved, candidates), key=lambda solution: held_out.at(solution[0]))  # type: ignore[arg-type]
+    # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
+    if ensemble.model.linear and isinstance(ensemble.guide, EvidenceGuide):
+        parts = (weights + step).split([layer.weight.shape[1] for layer, _ in columns], -1)
+        for (layer, output), part in zip(columns, parts, strict=True):
+            layer.weight[..., output] = part
+    identity = torch.eye(len(learned)).to(factor)
+    return torch.linalg.solve_triangular(factor.mT, identity, upper=True).float()
+
+
+def _cholesky(precision: Tensor) -> Tensor:
+    # The sums are float32, so collinear inputs can leave an eigenvalue a hair below zero.
+    ridge = torch.diag_embed(precision.diagonal(dim1=-2, dim2=-1))
+    for size in (0.0, 1e-7, 1e-6, 1e-5, 1e-4):
+        factor, failed = torch.linalg.cholesky_ex(precision + size * ridge)
+        if not failed.any():
+            break
+    return factor
+
+
+def _quadratics(
+    ensemble: Ensemble, records: Records, weights: Tensor, ranks: Ranks
+) -> tuple[Quadratic, Quadratic]:
+    """Each member's log-likelihood on its training units, and on its own fold."""
+    members, size = weights.shape
+    grams = weights.new_zeros(2, members, size + 1, size + 1)
+    folds, views = ensemble.folds(records.panel), ensemble.views()
+    for units in ranks.share(list(records.chunks(DESIGN_SIZE // size))):
+        batch = records.batch(units).to(weights.device)
+        for member, view in enumerate(views):
+            whitened = _whitened(view, batch)
+            held = torch.from_numpy(folds[units] == member).to(weights.device)
+            for gram, chosen in zip(grams[:, member], (~held, held), strict=True):
+                rows = whitened[chosen].flatten(0, 1)
+                gram += rows.T @ rows
+    ranks.add(grams)
+    return Quadratic.of(grams[0]), Quadratic.of(grams[1])
+
+
+def _whitened(member: Ensemble, batch: Batch) -> Tensor:
+    """The design and the residual, ``(unit, time, weight + 1)``, with u's correlation taken out."""
+    decoded = member.model.decode(batch)
+    belief = EvidenceGuide(member.model).belief(batch, decoded.observed, "all")
+    baseline, effect = (part[0] for part in decoded.basis())
+    contrast = (batch.treatment - decoded.centre)[..., None]
+    scaled = [belief.precision * baseline, (belief.precision * contrast) * effect]
+    return belief.filter.whitened(torch.cat([*scaled, belief.residual()], -1))

@@ -1,0 +1,184 @@
+"""The one training loop, for every model and guide."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from cdvae_pyro.data.tensors.batch import Batch
+from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, Records
+from cdvae_pyro.errors import DivergenceError
+from cdvae_pyro.inference.elbo import WeightedTraceELBO
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.minibatches import Minibatches
+from cdvae_pyro.inference.optimiser import Optimiser
+from cdvae_pyro.inference.ranks import Ranks
+from cdvae_pyro.inference.schedules import Schedule
+from cdvae_pyro.inference.seeding import seeded
+from cdvae_pyro.inference.stopping import MOST_PHASES, Pace, Plateau
+from cdvae_pyro.inference.weights import Weighting
+from cdvae_pyro.models.propensity import cross_entropy
+
+Stop = Literal["converged", "step limit", "interrupted"]
+HISTORY = ("loss", "reconstruction", "kl", "propensity_loss", "beta", "learning_rate", "held_out")
+#: A step whose loss or gradient is not finite is skipped; this many in a row end the fit.
+MOST_FAILURES = 5
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is minimised, and how quickly."""
+
+    weighting: Weighting
+    schedule: Schedule
+    pace: Pace
+
+
+class Trainer(nn.Module):
+    """Trains all members as one batch, and keeps the state that did best on held-out units.
+
+    Each step's randomness follows from the seed and the step's number, so a run resumed from
+    :meth:`snapshot` ends exactly where an unbroken one would.
+
+    Attributes
+    ----------
+    best : Optimiser's counterpart
+    """
+
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        records: Records,
+        objective: Objective,
+        *,
+        seed: int,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__()
+        self.records, self.objective, self.seed = records, objective, seed
+        self.device, self.ranks = device, ranks
+        self.pace = objective.pace.scaled_to(len(records.panel))
+        self.minibatches = Minibatches(records, self.pace.cells, ranks.size)
+        self.optimiser = Optimiser(ensemble.to(device), self.minibatches.per_epoch)
+        self.best = copy.deepcopy(self.optimiser.estimate)
+        self.plateau = Plateau()
+        self.log: list[list[float]] = []
+
+        folds = ensemble.folds(records.panel)
+        members = np.arange(ensemble.model.members)
+        self.trains_on = torch.from_numpy(folds != members[:, None]).to(device)[..., None]
+        sample = records.sample()
+        self.held_out = [
+            (view, records.batch(units).to(device))
+            for member, view in enumerate(self.optimiser.estimate.ensemble.views())
+            for units in records.chunks(SAMPLE_ROWS // 4, sample[folds[sample] == member])
+        ]
+
+    def run(self, progress: bool | None, after_check: Callable[[Trainer], None]) -> Stop:
+        """Train until the held-out bound stalls. Ctrl-C keeps the best state so far."""
+        annealing, failures = self.pace.annealing, 0
+        hidden = True if self.ranks.rank else None if progress is None else not progress
+        bar = tqdm(desc="Fitting", unit=" steps", initial=len(self.log), disable=hidden, leave=False)
+        try:
+            while not self.plateau.reached and len(self.log) < MOST_PHASES * annealing:
+                failures = 0 if self._step(len(self.log)) else failures + 1
+                if failures == MOST_FAILURES:
+                    raise DivergenceError(_divergence(len(self.log)))
+                if len(self.log) % self.pace.interval == 0:
+                    self._check()
+                    bar.set_postfix_str(f"held-out bound {self.plateau.best:.4f}", refresh=False)
+                    after_check(self)
+                bar.update()
+        except KeyboardInterrupt:
+            if self.plateau.best == -math.inf or self.ranks.size > 1:
+                raise
+            warnings.warn("Training was interrupted; the fit is the best so far.", stacklevel=4)
+            return "interrupted"
+        finally:
+            bar.close()
+        if self.plateau.best == -math.inf:
+            raise DivergenceError(_divergence(len(self.log)))
+        return "converged" if self.plateau.reached else "step limit"
+
+    def history(self) -> pd.DataFrame:
+        """One row per step. Losses are per training row, the KL is per unit."""
+        return pd.DataFrame(self.log, columns=list(HISTORY)).rename_axis("step")
+
+    def _step(self, step: int) -> bool:
+        """Take one step, and say whether its loss and gradient were finite."""
+        units, batch, share = self.minibatches.draw(self.seed, step, self.ranks)
+        batch, counted = batch.to(self.device), self.trains_on[:, units]
+        beta = float(self.objective.schedule(step / self.pace.annealing))
+        beta = beta if step < self.pace.annealing else 1.0
+        with seeded(self.seed, step, self.ranks.rank, device=self.device), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")  # answered just below
+            loss, sums = self._loss(batch, counted, share, beta)
+        rate = self.pace.learning_rate * self.plateau.slowdown * min((step + 1) / 10, 1)
+        finite = self.optimiser.step(loss, rate, self.ranks)
+
+        self.ranks.add(sums)
+        total, reconstruction, kl, treatments, rows, count = sums.tolist()
+        rows, count = max(rows, 1), max(count, 1)
+        terms = [total / rows, reconstruction / rows, kl / count, treatments / rows]
+        self.log.append([*terms, beta, rate, math.nan])
+        return finite
+
+    def _loss(
+        self, batch: Batch, counted: Tensor, share: float, beta: float
+    ) -> tuple[Tensor, Tensor]:
+        """An estimate of the whole panel's loss, and the sums that the history reports."""
+        ensemble, shares = self.optimiser.ensemble, share * counted
+        log_odds, rows = ensemble.propensity(batch), counted & batch.observed
+        weights = self.objective.weighting(
+            log_odds.sigmoid(), batch.treatment, rows, units=self.records.panel.n_units
+        )
+        elbo = WeightedTraceELBO(weights, beta, latents=("u",), share=shares)
+        decoded = ensemble.model.decode(batch)
+        # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.
+        with ensemble.model.sharing(batch, decoded.with_fixed_noise() if beta < 1 else decoded):
+            outcomes = elbo.differentiable_loss(ensemble.model, ensemble.guide, batch)
+        treatments = (cross_entropy(log_odds, batch) * shares).sum()
+        loss = outcomes + treatments
+        sums = [loss.item(), *elbo.terms, treatments.item(), share * rows.sum().item(), shares.sum().item()]
+        loss = loss + (ensemble.guide.side_loss(batch) * shares).sum()
+        return loss, torch.tensor(sums, dtype=torch.float64, device=self.device)
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        """Score each member on its own fold, unweighted and at β = 1."""
+        totals = torch.zeros(4, dtype=torch.float64, device=self.device)
+        for index, (view, batch) in self.ranks.share(list(enumerate(self.held_out))):
+            elbo = WeightedTraceELBO(latents=("u",))
+            with seeded(self.seed, index, device=self.device), view.model.sharing(batch):
+                elbo.loss(view.model, view.guide, batch)
+            totals[0] += elbo.terms.reconstruction - elbo.terms.kl
+            totals[1] -= cross_entropy(view.propensity(batch), batch).sum()
+            totals[2] += batch.observed.sum()
+            totals[3] += batch.assigned.sum()
+        self.ranks.add(totals)
+        bound, treatments = (totals[:2] / totals[2:].clamp(min=1)).tolist()
+        self.log[-1][-1] = bound
+        if self.plateau.record(bound, annealing=len(self.log) <= self.pace.annealing):
+            self.best.take(self.optimiser.estimate, propensity=False)
+        if treatments > self.plateau.best_propensity:
+            self.plateau.best_propensity = treatments
+            self.best.take(self.optimiser.estimate, propensity=True)
+
+
+def _divergence(step: int) -> str:
+    return (
+        f"Training diverged at step {step}: the loss or its gradient is no longer finite. Look for "
+        "extreme outcomes or covariates, try a likelihood with heavier tails, and check that any "
+        "likelihood of your own has a finite log-density for every η."
+    )

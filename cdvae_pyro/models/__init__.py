@@ -1,0 +1,5 @@
+"""Pyro models, their networks and priors, and the propensity.
+
+Tensors are ``(member, unit, time, ...)``, matching the three plates. Every parameter has a leading
+member dimension. For a single member that dimension is 1, and draws take its place.
+"""

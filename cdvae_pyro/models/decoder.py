@@ -1,0 +1,134 @@
+"""The CDVAE's network: from a row's history to both arms' offsets and loadings."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from cdvae_pyro.data.tensors.batch import Batch
+from cdvae_pyro.data.tensors.encoding import Encoding
+from cdvae_pyro.models.heads import Decoded, Heads
+from cdvae_pyro.models.layers import CalendarTerm, Column, Dense
+from cdvae_pyro.models.members import PerMember
+from cdvae_pyro.models.representations import Perceptron, Recurrence, latest_inputs
+
+WIDTHS = (32, 24)
+
+
+class Decoder(nn.Module):
+    """A linear map of the inputs plus a linear map of a learned representation of them.
+
+    With the representation shrunk away this is a mixed-effects model, which is what it falls back
+    to when data are few. Outputs are corrections to the batch's ``anchor`` in units of its
+    ``spread``.
+
+    Parameters
+    ----------
+    predictors
+        The names of the likelihood's further predictors.
+    heads
+        Heads that are not linear in u, or None for linear ones.
+    recurrent
+        Whether an LSTM reads the whole history, in place of a window.
+    """
+
+    reads: Tensor
+
+    def __init__(
+        self,
+        encoding: Encoding,
+        members: int,
+        latent_dim: int,
+        predictors: tuple[str, ...],
+        heads: Heads | None,
+        *,
+        recurrent: bool,
+    ) -> None:
+        super().__init__()
+        features = encoding.features
+        reads = [i for i, family in enumerate(features.families) if family != "record"]
+        reads = latest_inputs(features) if recurrent else reads
+        families = [features.families[i] for i in reads]
+        self.register_buffer("reads", torch.tensor(reads), persistent=False)
+        self.latent_dim, self.predictors = latent_dim, predictors
+        self.spread, self.centre = encoding.outcome.spread, encoding.treated_share
+
+        self.representation: Recurrence | Perceptron = (
+            Recurrence(members, len(reads)) if recurrent else Perceptron(members, families, WIDTHS)
+        )
+        width = self.representation.width
+        self.heads = None if heads is None else PerMember.built(heads, members, width, latent_dim)
+        self.linear_dim = latent_dim if heads is None else 0
+        self.outputs = outputs = 1 + self.linear_dim + len(predictors)
+        self.skip = Dense(members, families, 2 * outputs)
+        self.readout = Dense(members, ["hidden"] * width, 2 * outputs, gain=0.1)
+        self.calendar = CalendarTerm(members, encoding.calendar.periods)
+
+        # The intercepts are never shrunk: the average effect must not be pulled toward 0.
+        self.skip.flat[0, [0, outputs, *range(1 + self.linear_dim, outputs)]] = True
+        with torch.no_grad():
+            # With loadings of exactly 0 the guide would hear nothing, and u would never be used.
+            constants = self.skip.weight[:, 0].view(members, 2, outputs)
+            constants[..., 1 : 1 + self.linear_dim].normal_(std=0.2)
+
+    def forward(self, batch: Batch, state: Tensor | None = None) -> Decoded:
+        """Decode a batch."""
+        inputs = self._inputs(batch)
+        hidden, state = self.representation(inputs, state)
+        baseline, effect = (self.skip(inputs) + self.readout(hidden)).chunk(2, -1)
+        calendar = self.calendar.at(batch.period, batch.trend)
+
+        on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
+        start = torch.zeros_like(baseline[:1])
+        start[..., 0] = batch.anchor + batch.log_exposure
+        if "log_scale" in self.predictors:
+            start[..., self.predictors.index("log_scale") - len(self.predictors)] = batch.spread.log()
+        spread = torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
+        baseline = torch.addcmul(start, baseline, spread)
+        baseline[..., 0] += self.spread * calendar
+        effect = effect * torch.where(on_eta, self.spread, 1)
+
+        def basis() -> tuple[Tensor, Tensor]:
+            design = torch.cat([inputs.expand(len(hidden), -1, -1, -1), hidden], -1)
+            periods = self.calendar.basis(batch.period, batch.trend).expand(len(hidden), -1, -1, -1)
+            scaled = torch.cat([batch.spread[..., None] * design, self.spread * periods], -1)
+            return scaled, self.spread * design
+
+        def curve(treatment: Tensor, latent: Tensor) -> Tensor:
+            untreated, treated = self._run_heads(hidden, latent).unbind(-1)
+            return self.spread * torch.lerp(untreated, treated, treatment)
+
+        if self.heads is not None:
+            baseline, effect = self._without_loadings(baseline), self._without_loadings(effect)
+        return Decoded(
+            baseline,
+            effect,
+            self.centre,
+            self.predictors,
+            batch.treatment,
+            basis,
+            None if self.heads is None else curve,
+            state,
+        )
+
+    def state_after(self, batch: Batch) -> Tensor | None:
+        """A recurrent history's state after each unit's last row."""
+        return self.representation.state_after(self._inputs(batch), batch)
+
+    def last_layer(self) -> tuple[list[Column], list[Column]]:
+        """The weights that the offsets of the baseline and of the effect are linear in."""
+        baseline = [Column(self.skip, 0), Column(self.readout, 0), Column(self.calendar, 0)]
+        return baseline, [Column(self.skip, self.outputs), Column(self.readout, self.outputs)]
+
+    def _inputs(self, batch: Batch) -> Tensor:
+        return batch.inputs.flatten(0, 1).index_select(1, self.reads).unflatten(0, batch.shape)
+
+    def _run_heads(self, hidden: Tensor, latent: Tensor) -> Tensor:
+        assert self.heads is not None
+        latents = latent.chunk(len(self.heads), -4)
+        members = zip(self.heads, hidden, latents, strict=True)
+        return torch.cat([head(history, u) for head, history, u in members], -4)
+
+    def _without_loadings(self, outputs: Tensor) -> Tensor:
+        zeros = outputs.new_zeros(*outputs.shape[:-1], self.latent_dim)
+        return torch.cat([outputs[..., :1], zeros, outputs[..., 1:]], -1)
