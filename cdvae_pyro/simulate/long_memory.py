@@ -6,9 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from cdvae_pyro.simulate.families import Normal
-from cdvae_pyro.simulate.world import Past, World, equicorrelated
-
-MEMORY = 10
+from cdvae_pyro.simulate.world import MEMORY, Past, World, equicorrelated
 
 
 def _total(series: Sequence[np.ndarray]) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -15,7 +16,7 @@ from cdvae_pyro.errors import SettingError
 from cdvae_pyro.simulate import bayes
 from cdvae_pyro.simulate.linear import Drifting
 from cdvae_pyro.simulate.plan_pairs import paired_plans
-from cdvae_pyro.simulate.world import Past, Step, World
+from cdvae_pyro.simulate.world import MEMORY, Past, Step, World
 
 if TYPE_CHECKING:
     from cdvae_pyro.data.panel import Panel
@@ -62,7 +63,10 @@ class Simulation:
 
         self.effect, self.expected_effect = np.empty((2, units * periods))
         latents = []
-        for period, step in enumerate(self._run()):
+        for period, step in enumerate(self._run(keep_covariates=MEMORY)):
+            if period == 0:
+                x = np.empty((units * periods, step.past.x[-1].shape[-1]))
+            x[period::periods] = step.past.x[-1]
             self.effect[period::periods] = step.effect
             self.expected_effect[period::periods] = step.expected_effect
             latents.append(step.latents)
@@ -70,9 +74,7 @@ class Simulation:
         self.latents = np.stack(latents, axis=1) if drifts else latents[0]
         self.scored = np.tile(np.arange(periods) >= world.unscored_periods, units)
 
-        x = np.stack(step.past.x[-periods:], axis=1).reshape(units * periods, -1)
         w, y = step.past.w[-periods:], step.past.y[-periods:]
-        del step  # Frees the second copy of the covariates before the frame grows.
         self.covariates = [f"x{number + 1}" for number in range(x.shape[1])]
         self.frame = pd.DataFrame(x, columns=self.covariates, copy=False)
         self.frame.insert(0, "outcome", _rows(y))
@@ -143,20 +145,23 @@ class Simulation:
         """The posterior mean of `plan_effect` under the true generator, ``[unit, step]``."""
         return self._contrast(plan, versus, self._posterior.last_latents, stream=2)
 
-    def _run(self) -> Iterator[Step]:
-        """The periods that the panel shows. Every call gives the same ones."""
+    def _run(self, keep_covariates: int) -> Iterator[Step]:
+        """The periods that the panel shows. Every call gives the same ones.
+
+        Covariates are most of the memory, so only so many periods of them are carried along.
+        """
         rng = self._stream(0)
         past, u = Past(), self._world.latents(len(self._ids), rng)
         for period in range(-self._world.hidden_periods, self._periods):
             step = self._world.step(past, u, rng)
-            past, u = step.past, step.latents
+            past, u = replace(step.past, x=step.past.x[-keep_covariates:]), step.latents
             if period >= 0:
                 yield step
 
     @cached_property
     def _last(self) -> Step:
         # Run again on demand: most simulations never need it, and it is as large as the frame.
-        return deque(self._run(), maxlen=1).pop()
+        return deque(self._run(keep_covariates=max(self._periods, MEMORY)), maxlen=1).pop()
 
     @cached_property
     def _posterior(self) -> bayes.Posterior:

@@ -17,6 +17,9 @@ from numpy.random import Generator
 
 from cdvae_pyro.simulate.families import Family, sigmoid
 
+#: The most periods that any world looks back at covariates.
+MEMORY = 10
+
 
 def lag(series: Sequence[np.ndarray], periods: int = 1) -> np.ndarray:
     """The value so many periods ago, or 0 before the first period."""
