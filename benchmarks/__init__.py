@@ -1,0 +1,1 @@
+"""Accuracy, speed and memory of the library and its peers. See ``docs/benchmarks.md``."""

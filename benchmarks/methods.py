@@ -1,0 +1,83 @@
+"""Every method of the benchmark, and the scenarios on which it runs by default."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks import library, peers
+from benchmarks.task import MAIN_SCENARIO, RESIZED, Answers, Task
+
+TABLE_SCENARIOS = ("exponential", "mixed_linear", "autoregressive", "counts", "binary")
+#: Scenarios that appear only among the targets.
+TARGET_SCENARIOS = ("homogeneous", "responsive", "absorbing", "calendar", *RESIZED)
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    #: One of "library", "peer", "reference", "ablation" and "latents".
+    group: str
+    run: Callable[[Task], Answers]
+    scenarios: tuple[str, ...] = TABLE_SCENARIOS
+
+
+def _ablation(label: str, **settings: Any) -> Method:
+    return Method(label, "ablation", partial(library.model, **settings), (MAIN_SCENARIO,))
+
+
+_literal = partial(library.model, heads="mlp", guide="recurrent", outcome_lags=None)
+_mixed = partial(library.model, estimator="MixedEffects")
+_crn = partial(library.recurrent, estimator="CRN")
+
+METHODS = {
+    "cdvae": Method(
+        "CDVAE", "library", partial(library.model, plans=True), TABLE_SCENARIOS + TARGET_SCENARIOS
+    ),
+    "literal_cyclical": Method(
+        "Literal CDVAE, β cycled", "library", partial(_literal, kl_schedule="cyclical")
+    ),
+    "literal_constant": Method(
+        "Literal CDVAE, β = 1", "library", partial(_literal, kl_schedule="constant")
+    ),
+    "mixed_effects": Method("MixedEffects", "library", _mixed),
+    "mixed_effects_no_slopes": Method(
+        "MixedEffects, MixedLM's random terms",
+        "library",
+        partial(_mixed, random_slopes=()),
+        (MAIN_SCENARIO,),
+    ),
+    "rmsm": Method("RMSM", "peer", partial(library.recurrent, estimator="RMSM")),
+    "crn": Method("CRN", "peer", _crn),
+    "forest": Method("Causal forest", "peer", library.forest),
+    "mixedlm": Method("MixedLM", "peer", peers.mixedlm),
+    "gpboost": Method("GPBoost", "peer", peers.gpboost),
+    "bcf": Method("BCF", "peer", peers.bcf),
+    "mixedlm_correct": Method(
+        "MixedLM, true terms", "reference", peers.mixedlm_correct, ("mixed_linear",)
+    ),
+    "bayes": Method(
+        "Bayes rule",
+        "reference",
+        library.bayes_rule,
+        tuple(name for name in TABLE_SCENARIOS if name != "autoregressive"),
+    ),
+    **{
+        f"weighting_{name}": _ablation(f'`weighting="{name}"`', weighting=name)
+        for name in ("none", "overlap", "inverse", "context")
+    },
+    "no_cycle": _ablation('`kl_schedule="constant"`', kl_schedule="constant"),
+    "no_latent": _ablation("`latent_dim=0`", latent_dim=0),
+    "one_member": _ablation("`members=1`", members=1),
+    "mixture_prior": _ablation('`prior="mixture"`', prior="mixture"),
+    **{
+        f"{name}_{latents}_u": Method(
+            f"{label} with the {latents} u",
+            "latents",
+            partial(run, latents=latents),
+            (MAIN_SCENARIO,),
+        )
+        for name, label, run in (("forest", "Causal forest", library.forest), ("crn", "CRN", _crn))
+        for latents in ("inferred", "true")
+    },
+}
