@@ -16,6 +16,10 @@ from cdvae_pyro.data.units import PLAIN_INTEGER
 from cdvae_pyro.errors import PanelError
 
 _FIRST_ROWS = 1_000
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
+_GROUPED_INTEGER = (
+    "[1-9][0-9]{0,2}(?:(?:[, \u00a0\u202f'][0-9]{3}){1,5}(?:[.,]00?)?|(?:[.][0-9]{3}){1,5},00?)"
+)
 
 
 def type_columns(
@@ -88,11 +92,17 @@ def type_dates(table: Table, dayfirst: bool | None, notes: list[str]) -> None:
 def _text(cells: Cells) -> tuple[pd.Series, pd.Series]:
     """Return a column as text, and the same with a workbook's own numbers left empty."""
     if cells.values.dtype != object:
-        text = cells.text()
+        text = _narrow_digits(cells.text())
         return text, text
     values = cells.values.tolist()
-    text = pd.Series([spell(value) for value in values], dtype=TEXT)
+    text = _narrow_digits(pd.Series([spell(value) for value in values], dtype=TEXT))
     return text, text.where(np.array([isinstance(value, str) for value in values]), "")
+
+
+def _narrow_digits(text: pd.Series) -> pd.Series:
+    """Respell numbers that were typed in full-width digits, as East Asian keyboards do."""
+    wide = matches(text, "[０-９．，－]+")
+    return text.mask(wide, text[wide].str.translate(_FULL_WIDTH)) if wide.any() else text
 
 
 def _blanks_note(name: str, text: pd.Series) -> list[str]:
@@ -141,9 +151,9 @@ def _typed(plain: pd.Series, text: pd.Series, keep_codes: bool) -> pd.Series:
 def _ids(cells: Cells) -> pd.Series:
     text = _text(cells)[0]
     blank = is_blank(text)
-    # Programs that keep ids as floats write 13 as 13.0.
-    if matches(text[~blank], f"(?:{PLAIN_INTEGER})(?:[.,]00?)?").all():
-        text = text.str.replace("[.,]00?$", "", regex=True)
+    # Programs that keep ids as floats write 13 as 13.0, and spreadsheets 1300 as 1,300.
+    if matches(text[~blank], f"(?:{PLAIN_INTEGER})(?:[.,]00?)?|{_GROUPED_INTEGER}").all():
+        text = text.str.replace("[.,]00?$|[^-0-9]", "", regex=True)
         if not blank.any():
             return text.astype("int64[pyarrow]").astype(np.int64)
         return _strings(text, blank)

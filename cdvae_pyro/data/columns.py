@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -101,8 +102,8 @@ def check_covariate_width(width: int) -> None:
 
 
 def loose(name: str) -> str:
-    """Return a column's name without its spaces and letter case."""
-    return "".join(unicodedata.normalize("NFKC", name).split()).strip("\ufeff\u200b").casefold()
+    """Return a column's name without its spaces, underscores and letter case."""
+    return re.sub(r"[\s_\ufeff\u200b]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def unknown_column(name: str, present: Sequence[str], source: str = "the table") -> PanelError:

@@ -56,7 +56,7 @@ def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
             raise PanelError(f"The file cannot be read as {encoding!r}: {error}.") from error
     fitting = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
     found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if found is None or "\0" in str(found):
+    if found is None or "\0" in str(found)[:4]:
         raise PanelError(
             "The file is not text in a usual encoding. Save it as UTF-8 CSV, or pass encoding=, "
             "such as 'utf-16-le' for UTF-16 without a byte-order mark."

@@ -88,6 +88,7 @@ def workbook(**sheets):
         CLEAN.replace(",0,", ",FALSE,").replace(",1,", ",TRUE,"),
         CLEAN.replace("shop id", '"shop\nid"').replace(",Zürich", ', "Zürich"'),
         CLEAN.replace("012,2020-02-01", "shop id,day,promo,sales,town\n012,2020-02-01"),
+        CLEAN.replace("shop id", "Shop_ID").replace(",8,", ",８,"),
         "sep=,\n" + CLEAN,
     ],
     ids=lambda content: "",
@@ -126,6 +127,8 @@ def test_notes_and_lines_tell_what_happened(read):
     [
         (["10", "9"], [9, 10]),
         (["10.0", "9.0"], [9, 10]),
+        (["1 300", "９"], [9, 1300]),
+        (["1.100", "1.200"], ["1.100", "1.200"]),
         (["007", "7"], ["7", "007"]),
         (["NA", "ZA"], ["NA", "ZA"]),
         (["1.1", "1.10"], ["1.1", "1.10"]),
