@@ -123,7 +123,9 @@ class EncoderGuide(AmortisedGuide):
     def __init__(self, model: OutcomeModel, features: Features, encoder: Encoder) -> None:
         super().__init__(model)
         self.reads = latest_inputs(features)
-        self.encoders = PerMember.built(encoder, model.members, len(self.reads) + 3, model.latent_dim)
+        self.encoders = PerMember.built(
+            encoder, model.members, len(self.reads) + 3, model.latent_dim
+        )
 
     def posterior(self, batch: Batch) -> dist.TorchDistribution:
         rows = self._rows(batch)

@@ -141,7 +141,9 @@ class EvidenceBelief:
     def _components(self) -> tuple[Tensor, Tensor]:
         """What each component's mean adds to u, and the component's posterior probability."""
         run = self.filter.run(self.precision * (self._loadings @ self._centres))
-        own, data = (torch.cat(r.innovations, -2).double() for r in (run, self.filter.run(self.shift)))
+        own, data = (
+            torch.cat(r.innovations, -2).double() for r in (run, self.filter.run(self.shift))
+        )
         variance = self.precision * (1 + self.precision * self.filter.spread)
         gains = torch.where(variance > 0, own * (data - own / 2) / variance, 0)
         fit = gains.sum(1, keepdim=True) if self._given == "all" else gains.cumsum(1) - gains

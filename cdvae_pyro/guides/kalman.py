@@ -83,7 +83,9 @@ class Filter:
         for t, shift in enumerate(shifts.to(mean.dtype).unsqueeze(-2).unbind(-3)):
             if self.decays is not None:
                 mean = self.decays[t] * mean
-            innovation = torch.addcmul(shift, self.precisions[t], _dot(self.loadings[t], mean), value=-1)
+            innovation = torch.addcmul(
+                shift, self.precisions[t], _dot(self.loadings[t], mean), value=-1
+            )
             result.means.append(mean)
             result.innovations.append(innovation)
             mean = torch.addcmul(mean, self.gains[t], innovation)
@@ -102,7 +104,9 @@ class Filter:
         scaled = torch.cat(run.innovations, -2) / (1 + self.precision * self.spread)
         adjoint, adjoints = torch.zeros_like(run.means[0]), []
         for t, innovation in reversed(list(enumerate(scaled.unsqueeze(-2).unbind(-3)))):
-            pull = torch.addcmul(innovation, self.precisions[t], _dot(self.gains[t], adjoint), value=-1)
+            pull = torch.addcmul(
+                innovation, self.precisions[t], _dot(self.gains[t], adjoint), value=-1
+            )
             adjoints.append(torch.addcmul(adjoint, self.loadings[t], pull))
             adjoint = self.decays[t] * adjoints[-1]
         covariances = torch.stack(self.covariances, -3).to(adjoint.dtype)
@@ -126,7 +130,10 @@ def messages_from_the_past(
     fitted = []
     for t, loading in enumerate(loadings.double()[..., None].unbind(-3)):
         if decay is not None:
-            mean, covariance = decay[..., t, :, None] * mean, _drifted(covariance, decay[..., t, :, None])
+            mean, covariance = (
+                decay[..., t, :, None] * mean,
+                _drifted(covariance, decay[..., t, :, None]),
+            )
         expected, spread = _dot(loading, mean), _dot(loading, covariance @ loading)
         precision, shift = evidence.at(t).matched(expected[..., 0], spread[..., 0])
         gain, _, covariance = _absorb(covariance, loading, precision[..., None])
@@ -147,7 +154,9 @@ def _drifted(covariance: Tensor, decay: Tensor | None) -> Tensor:
     return torch.lerp(identity, covariance, (decay * decay.mT).double())
 
 
-def _absorb(covariance: Tensor, loading: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _absorb(
+    covariance: Tensor, loading: Tensor, precision: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """One row's gain, the variance of loadings · u before it, and the covariance after it."""
     reach = covariance @ loading
     spread = _dot(loading, reach)

@@ -55,7 +55,13 @@ class StaticPosterior(TorchDistribution):
             gumbel = -centre.new_empty(*shape[:-1], centre.shape[-1]).exponential_().log()
             choice = (self._logits + gumbel).argmax(-1)[..., None, None].expand(*shape, 1)
             centre = centre.expand(*shape, -1).gather(-1, choice)
-        return self._coloured(centre + centre.new_empty(*shape, 1).normal_())[..., 0].to(self._dtype)
+        return self._coloured(centre + centre.new_empty(*shape, 1).normal_())[..., 0].to(
+            self._dtype
+        )
+
+    def at(self, noise: Tensor) -> Tensor:
+        """The draw from the first component that this standard normal noise produces."""
+        return self._coloured(self._centres[..., :1] + noise[..., None])[..., 0].to(self._dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         distance = (self._factor.mT @ value.double()[..., None] - self._centres).square().sum(-2)

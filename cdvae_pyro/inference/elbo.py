@@ -117,7 +117,9 @@ class _Scaling(Messenger):
 
     def _plain(self, site: Any) -> float:
         log_prob = site["unscaled_log_prob"] * self.plain_scales[site["name"]]
-        mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=log_prob.device)
+        mask = torch.as_tensor(
+            True if site["mask"] is None else site["mask"], device=log_prob.device
+        )
         return float(torch.where(mask, log_prob, 0).sum())
 
 

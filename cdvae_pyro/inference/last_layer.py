@@ -52,13 +52,19 @@ def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor
     columns = baseline + effect
     weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1).double()
     variance = torch.cat([estimate.prior_variance(c.layer)[..., c.output] for c in columns], -1)
-    learned = torch.cat([~c.layer.flat[:, c.output] & (c.layer.prior_variance is None) for c in columns])
-    in_effect = torch.arange(len(learned), device=learned.device) >= sum(c.layer.weight.shape[1] for c in baseline)
+    learned = torch.cat(
+        [~c.layer.flat[:, c.output] & (c.layer.prior_variance is None) for c in columns]
+    )
+    in_effect = torch.arange(len(learned), device=learned.device) >= sum(
+        c.layer.weight.shape[1] for c in baseline
+    )
     training, held_out = _quadratics(ensemble, records, weights, ranks)
 
     def solved(looseness: tuple[float, float]) -> tuple[Tensor, Tensor]:
         multiple = torch.where(in_effect, looseness[1], looseness[0])
-        prior = torch.where(learned, (variance * multiple).clamp(max=FLAT_VARIANCE), variance).double()
+        prior = torch.where(
+            learned, (variance * multiple).clamp(max=FLAT_VARIANCE), variance
+        ).double()
         factor = _cholesky(training.hessian + torch.diag_embed(1 / prior))
         pull = (training.gradient - weights / prior)[..., None]
         return torch.cholesky_solve(pull, factor)[..., 0], factor

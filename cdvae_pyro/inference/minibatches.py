@@ -36,7 +36,9 @@ class Minibatches:
         small = work.sum() * len(records.encoding.features.names) <= MOST_KEPT
         self._kept = [records.batch(bucket) for bucket in self._buckets] if small else None
         #: How many batches hold as many units as the panel.
-        self.per_epoch = float(sum(len(b) / s for b, s in zip(self._buckets, self._sizes, strict=True)))
+        self.per_epoch = float(
+            sum(len(b) / s for b, s in zip(self._buckets, self._sizes, strict=True))
+        )
 
     def draw(self, seed: int, step: int, ranks: Ranks) -> tuple[np.ndarray, Batch, float]:
         """This rank's units and batch for a step, and how many units each stands for."""

@@ -23,7 +23,9 @@ class Cyclical:
 
     def __post_init__(self) -> None:
         if self.cycles < 1 or not 0 < self.ramp <= 1:
-            raise SettingError(f"cycles must be at least 1, and ramp above 0 and at most 1: {self}.")
+            raise SettingError(
+                f"cycles must be at least 1, and ramp above 0 and at most 1: {self}."
+            )
 
     def __call__(self, progress: float) -> float:
         return 1.0 if progress >= 1 else min(1.0, progress * self.cycles % 1 / self.ramp)

@@ -48,11 +48,14 @@ class Trainer(nn.Module):
     """Trains all members as one batch, and keeps the state that did best on held-out units.
 
     Each step's randomness follows from the seed and the step's number, so a run resumed from
-    :meth:`snapshot` ends exactly where an unbroken one would.
+    a checkpoint ends exactly where an unbroken one would.
 
     Attributes
     ----------
-    best : Optimiser's counterpart
+    best : Estimate
+        The state that did best on held-out units.
+    log
+        For each step so far, its entries of the history.
     """
 
     def __init__(
@@ -85,11 +88,13 @@ class Trainer(nn.Module):
             for units in records.chunks(SAMPLE_ROWS // 4, sample[folds[sample] == member])
         ]
 
-    def run(self, progress: bool | None, after_check: Callable[[Trainer], None]) -> Stop:
+    def run(self, progress: bool | None, after_check: Callable[[], None] | None) -> Stop:
         """Train until the held-out bound stalls. Ctrl-C keeps the best state so far."""
         annealing, failures = self.pace.annealing, 0
         hidden = True if self.ranks.rank else None if progress is None else not progress
-        bar = tqdm(desc="Fitting", unit=" steps", initial=len(self.log), disable=hidden, leave=False)
+        bar = tqdm(
+            desc="Fitting", unit=" steps", initial=len(self.log), disable=hidden, leave=False
+        )
         try:
             while not self.plateau.reached and len(self.log) < MOST_PHASES * annealing:
                 failures = 0 if self._step(len(self.log)) else failures + 1
@@ -98,7 +103,8 @@ class Trainer(nn.Module):
                 if len(self.log) % self.pace.interval == 0:
                     self._check()
                     bar.set_postfix_str(f"held-out bound {self.plateau.best:.4f}", refresh=False)
-                    after_check(self)
+                    if after_check:
+                        after_check()
                 bar.update()
         except KeyboardInterrupt:
             if self.plateau.best == -math.inf or self.ranks.size > 1:
@@ -121,7 +127,10 @@ class Trainer(nn.Module):
         batch, counted = batch.to(self.device), self.trains_on[:, units]
         beta = float(self.objective.schedule(step / self.pace.annealing))
         beta = beta if step < self.pace.annealing else 1.0
-        with seeded(self.seed, step, self.ranks.rank, device=self.device), warnings.catch_warnings():
+        with (
+            seeded(self.seed, step, self.ranks.rank, device=self.device),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")  # answered just below
             loss, sums = self._loss(batch, counted, share, beta)
         rate = self.pace.learning_rate * self.plateau.slowdown * min((step + 1) / 10, 1)
@@ -150,7 +159,13 @@ class Trainer(nn.Module):
             outcomes = elbo.differentiable_loss(ensemble.model, ensemble.guide, batch)
         treatments = (cross_entropy(log_odds, batch) * shares).sum()
         loss = outcomes + treatments
-        sums = [loss.item(), *elbo.terms, treatments.item(), share * rows.sum().item(), shares.sum().item()]
+        sums = [
+            loss.item(),
+            *elbo.terms,
+            treatments.item(),
+            share * rows.sum().item(),
+            shares.sum().item(),
+        ]
         loss = loss + (ensemble.guide.side_loss(batch) * shares).sum()
         return loss, torch.tensor(sums, dtype=torch.float64, device=self.device)
 

@@ -48,6 +48,9 @@ class CDVAEModel(OutcomeModel):
     def last_layer(self) -> tuple[list[Column], list[Column]]:
         return self.decoder.last_layer()
 
+    def unseen_shock(self) -> int:
+        return sum(column.layer.weight.shape[1] for column in self.last_layer()[0]) - 2
+
     @torch.no_grad()
     def draw_parameters(self) -> None:
         """Draw weights such that each output varies by about half the outcome's one-step error."""

@@ -82,7 +82,9 @@ class Decoder(nn.Module):
         start = torch.zeros_like(baseline[:1])
         start[..., 0] = batch.anchor + batch.log_exposure
         if "log_scale" in self.predictors:
-            start[..., self.predictors.index("log_scale") - len(self.predictors)] = batch.spread.log()
+            start[..., self.predictors.index("log_scale") - len(self.predictors)] = (
+                batch.spread.log()
+            )
         spread = torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
         baseline = torch.addcmul(start, baseline, spread)
         baseline[..., 0] += self.spread * calendar

@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from cdvae_pyro.data.tensors.batch import Batch
 from cdvae_pyro.data.tensors.encoding import Encoding
@@ -37,7 +38,7 @@ class Priors:
     effect
         Of the treatment's coefficient and its interactions.
     random
-        Of each entry of the Cholesky factor of the random effects' covariance.
+        Of each random effect's standard deviation, whose prior is thus half-normal.
     """
 
     baseline: float = 5.0
@@ -58,8 +59,9 @@ class MixedModel(OutcomeModel):
         η_t = β0 + a0 + γ1 y_t−1 + γ2 y_t−2 + β3 x_t + w_t (β4 + a2 + β1 y_t−1 + (β2 + a1) x_t)
         y_t ~ likelihood(η_t)
 
-    with normal priors on the fixed effects (sites ``baseline`` and ``effect``), on the entries of
-    L (``factor``), and on the likelihood's further predictors (``dispersion``). A unit's first
+    with normal priors on the fixed effects (sites ``baseline`` and ``effect``), on the lengths of
+    L's rows (``scale``) and their directions (``correlation``), and on the likelihood's further
+    predictors (``dispersion``). A unit's first
     outcome has no lag and may come from the middle of the process, so it has its own intercept,
     noise and multiple of a0 (``start``).
 
@@ -88,7 +90,9 @@ class MixedModel(OutcomeModel):
     ) -> None:
         super().__init__(members, 2 + len(slopes), likelihood, StandardNormal(), Static())
         features, size = encoding.features, self.latent_dim
-        named = {name: i for i, name in enumerate(features.names) if features.families[i] != "covariates"}
+        named = {
+            name: i for i, name in enumerate(features.names) if features.families[i] != "covariates"
+        }
         shared = features.positions("constant", "covariates")
         lags = features.positions("outcomes")
         self.baseline_terms = shared + lags + [named[n] for n in START_TERMS if n in named]
@@ -100,8 +104,8 @@ class MixedModel(OutcomeModel):
         self.effect = Dense(members, ["fixed"] * len(self.effect_terms), 1)
         self.baseline.prior_variance = priors.baseline**2
         self.effect.prior_variance = priors.effect**2
-        rows, columns = torch.tril_indices(size, size)
-        self.factor = nn.Parameter(0.2 * (rows == columns).float().repeat(members, 1))
+        self.scale = nn.Parameter(torch.full((members, size), 0.3))
+        self.correlation = nn.Parameter(torch.zeros(members, size * (size - 1) // 2))
         self.dispersion = nn.Parameter(torch.zeros(members, len(likelihood.predictors)))
         self.start = nn.Parameter(torch.zeros(members, 2))
 
@@ -110,7 +114,8 @@ class MixedModel(OutcomeModel):
         scales = {
             "baseline": self.priors.baseline,
             "effect": self.priors.effect,
-            "factor": self.priors.random,
+            "scale": self.priors.random,
+            "correlation": 1.0,
             "dispersion": 1.5,
             "start": 1.0,
         }
@@ -123,7 +128,8 @@ class MixedModel(OutcomeModel):
         values = {
             "baseline": self.baseline.weight[..., 0],
             "effect": self.effect.weight[..., 0],
-            "factor": self.factor,
+            "scale": self.scale,
+            "correlation": self.correlation,
             "dispersion": self.dispersion,
             "start": self.start,
         }
@@ -132,13 +138,14 @@ class MixedModel(OutcomeModel):
     def last_layer(self) -> tuple[list[Column], list[Column]]:
         return [Column(self.baseline, 0)], [Column(self.effect, 0)]
 
-    def cholesky(self, factor: Tensor) -> Tensor:
-        """L, ``(..., latent, latent)`` on the scale of η, from a value of the site ``factor``."""
+    def cholesky(self, scale: Tensor, correlation: Tensor) -> Tensor:
+        """L, ``(..., latent, latent)`` on the scale of η, from the values of those two sites."""
         size = self.latent_dim
-        rows, columns = torch.tril_indices(size, size, device=factor.device)
-        entries = factor.new_zeros(*factor.shape[:-1], size * size)
-        entries = entries.index_copy(-1, rows * size + columns, self.spread * factor)
-        return entries.unflatten(-1, (size, size))
+        rows, columns = torch.tril_indices(size, size, -1, device=scale.device)
+        identity = torch.eye(size, device=scale.device).flatten().expand(*scale.shape[:-1], -1)
+        directions = identity.index_copy(-1, rows * size + columns, correlation)
+        unit_rows = normalize(directions.unflatten(-1, (size, size)), dim=-1)
+        return self.spread * scale[..., None] * unit_rows
 
     @torch.no_grad()
     def draw_parameters(self) -> None:
@@ -152,12 +159,14 @@ class MixedModel(OutcomeModel):
 
     def _linear(self, batch: Batch, coefficients: dict[str, Tensor]) -> Decoded:
         """Both arms, for coefficients of shape ``(..., member, 1, 1, size)``."""
-        designs = [self.spread * batch.inputs[..., t] for t in (self.baseline_terms, self.effect_terms)]
+        designs = [
+            self.spread * batch.inputs[..., t] for t in (self.baseline_terms, self.effect_terms)
+        ]
         level, gain = (
             torch.einsum("ntf,...f->...nt", design, coefficients[name][..., 0, 0, :])
             for design, name in zip(designs, ("baseline", "effect"), strict=True)
         )
-        factor = self.cholesky(coefficients["factor"])
+        factor = self.cholesky(coefficients["scale"], coefficients["correlation"])
         slopes = batch.inputs[..., self.random_terms]
         random_gain = torch.einsum("ntj,...jk->...ntk", slopes, factor[..., 0, 0, 1:, :])
         start_loading, start_noise = coefficients["start"].unbind(-1)

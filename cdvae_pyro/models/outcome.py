@@ -92,6 +92,10 @@ class OutcomeModel(nn.Module):
         """A recurrent history's state after each unit's last row."""
         return None
 
+    def unseen_shock(self) -> int | None:
+        """Where the last layer holds the shock of a period that training never saw, if it does."""
+        return None
+
     def point_estimates(self) -> dict[str, Tensor]:
         """The fitted value, ``(member, 1, 1, size)``, of each site that all units share."""
         return {}

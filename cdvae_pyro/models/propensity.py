@@ -45,7 +45,9 @@ class Propensity(nn.Module):
         calendar = self.calendar.at(batch.period, batch.trend)
         staying = self.staying_calendar.at(batch.period, batch.trend)
         # The multiples let log odds reach several units in the few hundred steps of a fit.
-        return self.start + history + 2 * (calendar + previous * staying) + 8 * self.staying * previous
+        return (
+            self.start + history + 2 * (calendar + previous * staying) + 8 * self.staying * previous
+        )
 
 
 def cross_entropy(log_odds: Tensor, batch: Batch) -> Tensor:

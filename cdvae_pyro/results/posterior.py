@@ -27,14 +27,17 @@ class Drawn:
 
     Attributes
     ----------
+    units
+        The units' positions in the panel.
     layer : ``(draw, weight)``
         Each draw's departure from the last layer's mode, shared by all units.
     latent : ``(draw, unit, time or 1, latent)``
     key
-        Seeds any further noise.
+        The seed, the member and the chunk, which seed any further noise.
     """
 
     member: Ensemble
+    units: np.ndarray
     batch: Batch
     decoded: Decoded
     layer: Tensor
@@ -46,7 +49,9 @@ class Drawn:
         """What :attr:`layer` adds to the baseline and to the effect."""
         baseline, effect = self.decoded.basis()
         parts = self.layer.split([baseline.shape[-1], effect.shape[-1]], -1)
-        return (baseline[0] @ parts[0].T).permute(2, 0, 1), (effect[0] @ parts[1].T).permute(2, 0, 1)
+        return (baseline[0] @ parts[0].T).permute(2, 0, 1), (effect[0] @ parts[1].T).permute(
+            2, 0, 1
+        )
 
     def departure(self, treatment: Tensor | float) -> Tensor:
         """What :attr:`layer` adds to η under these treatments."""
@@ -55,6 +60,10 @@ class Drawn:
 
     def predictor(self, treatment: Tensor | float) -> tuple[Tensor, dict[str, Tensor]]:
         """η and the likelihood's further predictors, under these treatments."""
+        if isinstance(treatment, Tensor) and treatment.dim() == 3:
+            (off, if_off), (on, if_on) = self.predictor(0.0), self.predictor(1.0)
+            predictors = {name: if_off[name].lerp(if_on[name], treatment) for name in if_on}
+            return off.lerp(on, treatment), predictors
         arm = self.decoded.arm(treatment)
         return arm.eta(self.latent) + self.departure(treatment), arm.predictors
 
@@ -62,6 +71,16 @@ class Drawn:
         """The expected outcome under these treatments, in the model's units."""
         eta, predictors = self.predictor(treatment)
         return self.member.model.likelihood.mean(eta, **predictors)
+
+    def factual(self) -> Tensor:
+        """The observed treatments, with each blank one drawn from its propensity."""
+        batch = self.batch
+        if (batch.assigned == batch.present).all():
+            return batch.treatment
+        with seeded(*self.key):
+            uniform = torch.rand(len(self.layer), *batch.shape)
+        guess = uniform < self.member.propensity(batch).sigmoid()
+        return torch.where(batch.assigned, batch.treatment, guess.float())
 
     def outcomes(self, treatment: Tensor | float) -> Tensor:
         """Outcomes with their noise, in the model's units."""
@@ -71,7 +90,9 @@ class Drawn:
         for t in range(eta.shape[-1]):
             column = {name: value[..., t, None] for name, value in predictors.items()}
             with seeded(*self.key, t):
-                distribution = self.member.model.likelihood.distribution(eta[..., t, None], **column)
+                distribution = self.member.model.likelihood.distribution(
+                    eta[..., t, None], **column
+                )
                 outcomes[..., t, None] = distribution.sample()
         return outcomes
 
@@ -97,13 +118,15 @@ class Posterior:
         """For each member, which draws are its own and those draws for these units."""
         batch, count = records.batch(units), len(self.members)
         noise = self._noise(records, units, draws, seed)
-        layers = np.random.default_rng(seed).standard_normal((draws, self.roots.shape[-1]), np.float32)
+        layers = np.random.default_rng(seed).standard_normal(
+            (draws, self.roots.shape[-1]), np.float32
+        )
         for index, member in enumerate(self.members[:draws]):
             own = slice(index, None, count)
             decoded = member.model.decode(batch)
             layer = torch.from_numpy(layers[own]) @ self.roots[index].T
             key = (seed, index, int(records.panel.keys[units[0]]))
-            drawn = Drawn(member, batch, decoded, layer, torch.empty(0), key)
+            drawn = Drawn(member, units, batch, decoded, layer, torch.empty(0), key)
             belief = member.guide.belief(batch, decoded.observed, given)
             drawn.latent = belief.sample(noise[..., own], drawn.departure(batch.treatment))
             yield own, drawn
@@ -131,5 +154,7 @@ class Posterior:
         sizes = [self.members[0].guide.noise_size(n) for n in records.panel.lengths[units].tolist()]
         noise = np.zeros((len(units), max(sizes), draws), np.float32)
         for block, size, key in zip(noise, sizes, records.panel.keys[units].tolist(), strict=True):
-            np.random.default_rng([seed, key, 1]).standard_normal(out=block[:size], dtype=np.float32)
+            np.random.default_rng([seed, key, 1]).standard_normal(
+                out=block[:size], dtype=np.float32
+            )
         return torch.from_numpy(noise)

@@ -33,8 +33,8 @@ class Batch:
         −1 untreated, 1 treated, 0 blank or no earlier row.
     first
         Whether the unit has no earlier recorded outcome.
-    present, assigned, observed
-        Whether the row exists; has a treatment; has both a treatment and an outcome.
+    present, assigned, recorded, observed
+        Whether the row exists; has a treatment; has an outcome; has both.
     """
 
     inputs: Tensor
@@ -50,6 +50,7 @@ class Batch:
     first: Tensor
     present: Tensor
     assigned: Tensor
+    recorded: Tensor
     observed: Tensor
 
     @property

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from cdvae_pyro.errors import PanelError
 
@@ -101,12 +103,25 @@ class Covariate:
         columns = self.standardise(carry_forward(given, panel))
         return np.column_stack([columns, np.isnan(given)]) if self.flagged else columns
 
+    def raw(self, columns: Tensor) -> Tensor:
+        """Value columns in the covariate's own units, or as indicators."""
+        centre, scale = torch.tensor([self.centre, self.scale], dtype=torch.float64)[
+            :, : self.width
+        ]
+        return centre + scale * columns
+
+    def scaled(self, raw: Tensor) -> Tensor:
+        """The inverse of :meth:`raw`."""
+        centre, scale = torch.tensor([self.centre, self.scale], dtype=torch.float64)[
+            :, : self.width
+        ]
+        return ((raw - centre) / scale).float()
+
     def standardise(self, values: np.ndarray) -> np.ndarray:
         """Turn numbers, or positions of levels, into value columns. A blank is the mean."""
         values = values.astype(np.float64)[..., None]
         raw = values if self.levels is None else values == np.arange(1, len(self.levels))
-        columns = (raw - self.centre[: self.width]) / self.scale[: self.width]
-        return np.where(np.isnan(values), 0, columns).astype(np.float32)
+        return np.where(np.isnan(values), 0, self.scaled(torch.from_numpy(raw).double()).numpy())
 
 
 def _as_numbers(panel: Panel, name: str, levels: tuple[str, ...] | None) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -91,6 +92,13 @@ class Encoding:
     features: Features
     treated_share: float
 
+    def spans(self) -> list[tuple[Covariate, slice]]:
+        """Each covariate with the positions of its value columns. Any flag comes right after."""
+        starts = accumulate((len(covariate.centre) for covariate in self.covariates), initial=0)
+        return [
+            (c, slice(at, at + c.width)) for c, at in zip(self.covariates, starts, strict=False)
+        ]
+
     def signal(self, outcome: Tensor, log_exposure: Tensor) -> Tensor:
         """Outcomes in the model's units, as they enter later histories."""
         return linked(outcome, self.outcome.support) - log_exposure
@@ -108,7 +116,7 @@ class Encoding:
         """Assemble a batch from histories and what then happened; NaN marks a blank."""
         scale, first = self.outcome, history.seen == 0
         guess = scale.level + scale.persistence * history.outcomes[..., 0]
-        assigned = present & ~treatment.isnan()
+        assigned, recorded = present & ~treatment.isnan(), present & ~outcome.isnan()
         return Batch(
             inputs=self.features(history),
             treatment=treatment.nan_to_num(0.0),
@@ -123,5 +131,6 @@ class Encoding:
             first=first,
             present=present,
             assigned=assigned,
-            observed=assigned & ~outcome.isnan(),
+            recorded=recorded,
+            observed=assigned & recorded,
         )

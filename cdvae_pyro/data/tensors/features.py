@@ -123,9 +123,7 @@ class Features:
         if self.outcome_lags:
             # Changes, because the levels of a persistent outcome are nearly collinear.
             names = ["outcome lag 1", *(f"outcome change {j}" for j in range(1, self.outcome_lags))]
-            yield Block(
-                "outcomes", names, torch.cat([h.outcomes[..., :1], -h.outcomes.diff()], -1)
-            )
+            yield Block("outcomes", names, torch.cat([h.outcomes[..., :1], -h.outcomes.diff()], -1))
         position = {
             "no earlier outcome": h.seen == 0,
             "one earlier outcome": h.seen == 1,

@@ -1,0 +1,132 @@
+"""The settings of a mixed-effects model."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
+
+import torch
+
+from cdvae_pyro.data.panel import Panel
+from cdvae_pyro.data.tensors.encoding import Encoding
+from cdvae_pyro.errors import SettingError
+from cdvae_pyro.estimators.base import Estimator
+from cdvae_pyro.guides.evidence import EvidenceGuide
+from cdvae_pyro.inference import nuts
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.schedules import Constant
+from cdvae_pyro.inference.seeding import seeded
+from cdvae_pyro.inference.stopping import Pace
+from cdvae_pyro.inference.training import Objective
+from cdvae_pyro.inference.weights import Unweighted
+from cdvae_pyro.models.mixed import MixedModel, Priors
+from cdvae_pyro.models.propensity import Propensity
+from cdvae_pyro.results.arguments import check_choice
+from cdvae_pyro.results.fit import Fit
+
+PACE = Pace(annealing=100, cells=1500, learning_rate=0.04)
+#: By default every changing numeric covariate has a random slope, unless there are more than this.
+DEFAULT_SLOPES = 12
+MOST_SLOPES = 30
+
+
+@dataclass(frozen=True, repr=False)
+class MixedEffects(Estimator):
+    """A generalised linear mixed model with correlated random effects::
+
+        η_t = β0 + a0 + γ1 y_t−1 + γ2 y_t−2 + β3 x_t + w_t (β4 + a2 + β1 y_t−1 + (β2 + a1) x_t)
+
+    It is unweighted, with β = 1, and returns the same kind of fit as :class:`CDVAE`.
+
+    Parameters
+    ----------
+    likelihood, members
+        As for :class:`CDVAE`.
+    random_slopes : sequence of str, optional
+        The covariates that have an a1. By default, the numeric ones that change within units, or
+        none if there are more than 12. The random intercept a0 and treatment effect a2 always stay.
+    priors : Priors
+    """
+
+    _: KW_ONLY
+    random_slopes: Sequence[str] | None = None
+    priors: Priors = Priors()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.priors, Priors):
+            raise SettingError(
+                f"priors must be a Priors, such as Priors(effect=1), not {self.priors!r}."
+            )
+        slopes = self.random_slopes
+        if slopes is not None:
+            if not isinstance(slopes, Sequence):
+                raise SettingError(f"random_slopes must be a list of covariates, not {slopes!r}.")
+            object.__setattr__(
+                self, "random_slopes", (slopes,) if isinstance(slopes, str) else tuple(slopes)
+            )
+        super().__post_init__()
+
+    def fit(
+        self,
+        panel: Panel,
+        *,
+        seed: int = 0,
+        progress: bool | None = None,
+        device: str | torch.device = "cpu",
+        checkpoint: str | os.PathLike[str] | None = None,
+        method: Literal["svi", "nuts"] = "svi",
+    ) -> Fit:
+        """Fit to a panel, with the arguments of :meth:`CDVAE.fit`.
+
+        Parameters
+        ----------
+        method : {"svi", "nuts"}
+            ``"nuts"`` goes on to sample the exact posterior of the coefficients on the whole panel,
+            and draws effects from that. Held-out results still use the variational members.
+        """
+        check_choice("method", method, ("svi", "nuts"))
+        records = self._records(panel)
+        if method == "nuts":
+            nuts.check_size(records)
+        fit = self._train(records, seed, progress, device, checkpoint)
+        if method == "svi":
+            return fit
+        with seeded(seed), torch.enable_grad():
+            samples = self.build(fit.encoding, nuts.SAMPLES)
+            nuts.sample(
+                fit.ensemble,
+                samples,
+                records,
+                sys.stderr.isatty() if progress is None else progress,
+            )
+        return replace(fit, samples=samples.eval())
+
+    def lags(self) -> int:
+        return 2
+
+    def objective(self) -> Objective:
+        return Objective(Unweighted(), Constant(), PACE)
+
+    def build(self, encoding: Encoding, members: int) -> Ensemble:
+        model = MixedModel(encoding, members, self.family(), self._slopes(encoding), self.priors)
+        return Ensemble(model, EvidenceGuide(model), Propensity(encoding, members))
+
+    def _slopes(self, encoding: Encoding) -> list[int]:
+        """The positions of the inputs that have a random slope."""
+        covariates, names = encoding.covariates, self.random_slopes
+        if names is None:
+            names = [c.name for c in covariates if c.varies and c.levels is None]
+            names = names if len(names) <= DEFAULT_SLOPES else []
+        if unknown := [name for name in names if name not in encoding.columns.covariates]:
+            raise SettingError(f"random_slopes names {unknown}, which the panel's covariates lack.")
+        labels = {label for c in covariates if c.name in names for label in c.labels[: c.width]}
+        features = encoding.features
+        slopes = [i for i in features.positions("covariates") if features.names[i] in labels]
+        if len(slopes) > MOST_SLOPES:
+            raise SettingError(
+                f"random_slopes asks for {len(slopes)} slopes; the limit is {MOST_SLOPES}."
+            )
+        return slopes

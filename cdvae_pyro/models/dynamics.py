@@ -1,0 +1,180 @@
+"""How covariates respond to the past, which a plan of several treatments needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from cdvae_pyro.data.tensors.batch import Batch
+from cdvae_pyro.data.tensors.coding import Covariate
+from cdvae_pyro.data.tensors.encoding import Encoding
+from cdvae_pyro.data.tensors.records import Records
+
+SAMPLE_ROWS = 60_000
+#: A numeric covariate with at most this many values is kept to them.
+FEW_VALUES = 12
+#: The ridge penalty that pulls each covariate toward staying as it is.
+RIDGE = 0.1
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The values that a numeric covariate may take, in its own units.
+
+    Attributes
+    ----------
+    values
+        All of them, if they are few; otherwise empty.
+    """
+
+    values: tuple[float, ...]
+    whole: bool
+    nonnegative: bool
+
+    @classmethod
+    def learn(cls, known: np.ndarray, changes: Tensor) -> Domain:
+        """From a covariate's values and its changes from row to row."""
+        values = np.unique(known[:: len(known) // SAMPLE_ROWS + 1])
+        # Age or experience takes few values in a short panel, yet goes on rising.
+        counts_up = bool((changes >= 0).all() and (changes > 0).float().mean() > 0.5)
+        few = len(values) <= FEW_VALUES and not counts_up
+        whole = bool((values == np.round(values)).all())
+        return cls(tuple(map(float, values)) if few else (), whole, bool(values[0] >= 0))
+
+    def nearest(self, value: Tensor, uniform: Tensor) -> Tensor:
+        """A valid value, chosen at random between the two neighbours so that the mean is kept."""
+        if self.values:
+            grid = value.new_tensor(self.values)
+            above = torch.searchsorted(grid, value.contiguous()).clamp(max=len(grid) - 1)
+            high, low = grid[above], grid[(above - 1).clamp(min=0)]
+            return torch.where(value - low > uniform * (high - low), high, low)
+        value = (value + uniform).floor() if self.whole else value
+        return value.clamp(min=0) if self.nonnegative else value
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """A Bayesian linear regression of each covariate's next change on the row before.
+
+    It is closed-form and fitted on a bounded sample, so it adds next to nothing to a fit.
+    Covariates that never change within a unit are left out, and stay fixed. Indicators follow
+    linear probabilities.
+
+    Attributes
+    ----------
+    columns : ``(changing,)``
+        The positions of the columns that change.
+    weights : ``(term, changing)``
+    weight_root, noise_root
+        Roots of the two covariances of the weights' matrix-normal posterior. The second is also
+        that of the noise.
+    domains
+        One for each covariate, and None for a categorical or fixed one.
+    """
+
+    columns: Tensor
+    weights: Tensor
+    weight_root: Tensor
+    noise_root: Tensor
+    domains: tuple[Domain | None, ...]
+
+    @classmethod
+    def learn(cls, records: Records) -> Dynamics:
+        """Fit to the pairs of consecutive rows of a training panel."""
+        encoding = records.encoding
+        spans = encoding.spans()
+        columns = torch.tensor(
+            [i for c, span in spans if c.varies for i in range(span.start, span.stop)],
+            dtype=torch.long,
+        )
+        terms, changes, regular = [], [], []
+        for units in records.chunks(SAMPLE_ROWS, records.sample(SAMPLE_ROWS)):
+            batch, (rows, present) = records.batch(units), records.rows(units)
+            covariates, pairs = records.covariates[rows], present[:, 1:]
+            flags = [span.stop for c, span in spans if c.flagged and c.varies]
+            recorded = ~covariates[:, 1:, flags].any(-1)
+            terms.append(cls.terms(batch, encoding)[:, :-1][pairs])
+            changes.append(covariates.diff(dim=1)[pairs])
+            regular.append((recorded & (batch.elapsed[:, 1:] == 1) & batch.observed[:, :-1])[pairs])
+        design, change, chosen = torch.cat(terms), torch.cat(changes), torch.cat(regular)
+        # Pairs one step apart with nothing blank are what a plan simulates, if there are enough.
+        if chosen.sum() > 5 * design.shape[1]:
+            design, change = design[chosen], change[chosen]
+
+        design, targets = design.double(), change[:, columns].double()
+        identity = torch.eye(design.shape[1], dtype=torch.float64)
+        factor = torch.linalg.cholesky(design.T @ design + RIDGE * identity)
+        weights = torch.cholesky_solve(design.T @ targets, factor)
+        errors = targets - design @ weights
+        freedom = max(len(design) - design.shape[1], len(design) / 4, 1)
+        sizes, axes = torch.linalg.eigh(errors.T @ errors / freedom)
+        domains = tuple(
+            Domain.learn(values[~np.isnan(values)], change[:, span.start])
+            if covariate.varies and covariate.levels is None
+            else None
+            for (covariate, span), values in zip(
+                spans, records.panel.covariates.values(), strict=True
+            )
+        )
+        weight_root = torch.linalg.solve_triangular(factor.T, identity, upper=True)
+        noise_root = (axes * sizes.clamp(min=0).sqrt()) @ axes.T
+        return cls(columns, weights.float(), weight_root.float(), noise_root.float(), domains)
+
+    @staticmethod
+    def terms(batch: Batch, encoding: Encoding) -> Tensor:
+        """A row's history, treatment and outcome, and the treatment times each covariate."""
+        contrast = torch.where(batch.assigned, batch.treatment - encoding.treated_share, 0)[
+            ..., None
+        ]
+        signal = encoding.signal(batch.outcome, batch.log_exposure)
+        surprise = (signal - batch.anchor) / encoding.outcome.spread
+        surprise = torch.where(batch.observed, surprise, 0)[..., None]
+        interacting = batch.inputs[..., encoding.features.positions("constant", "covariates")]
+        return torch.cat([batch.inputs, surprise, contrast * interacting], -1)
+
+    def draw_weights(self, draws: int) -> Tensor:
+        """Posterior draws of the weights, ``(draw, term, changing)``."""
+        return (
+            self.weights
+            + self.weight_root @ torch.randn(draws, *self.weights.shape) @ self.noise_root
+        )
+
+    def step(
+        self,
+        covariates: Tensor,
+        change: Tensor,
+        normal: Tensor,
+        uniform: Tensor,
+        encoding: Encoding,
+    ) -> Tensor:
+        """The next ``(path, column)`` covariates.
+
+        ``change`` is the expected change and ``normal`` standard noise, for each changing column;
+        ``uniform`` has one number for each covariate.
+        """
+        expected = covariates.index_add(-1, self.columns, change)
+        result = expected.index_add(-1, self.columns, normal @ self.noise_root)
+        for (covariate, span), domain, chance in zip(
+            encoding.spans(), self.domains, uniform.T, strict=True
+        ):
+            if covariate.flagged and covariate.varies:
+                result[:, span.stop] = 0
+            if covariate.varies and domain is None:
+                result[:, span] = _category(covariate, expected[:, span], chance)
+            elif domain is not None and (domain.values or domain.whole or domain.nonnegative):
+                # An indicator's mean is all of its distribution, so it gets no further noise.
+                source = expected if len(domain.values) == 2 else result
+                value = domain.nearest(covariate.raw(source[:, span])[:, 0], chance)
+                result[:, span] = covariate.scaled(value[:, None])
+        return result
+
+
+def _category(covariate: Covariate, expected: Tensor, uniform: Tensor) -> Tensor:
+    others = covariate.raw(expected).clamp(min=0)
+    chances = torch.cat([(1 - others.sum(-1, keepdim=True)).clamp(min=0), others], -1).cumsum(-1)
+    level = (chances[:, :-1] < uniform[:, None] * chances[:, -1:]).sum(-1)
+    return covariate.scaled(one_hot(level, covariate.width + 1)[:, 1:])

@@ -1,0 +1,41 @@
+"""Checks of the arguments that several results share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from cdvae_pyro.errors import LimitError, SettingError
+
+#: The most draws of one result, and the most values (rows × draws) held in memory at once.
+MOST_DRAWS, MOST_VALUES = 20_000, 200_000_000
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a value that is not one of the choices."""
+    if not (value is None or np.isscalar(value)) or value not in choices:
+        raise SettingError(f"{name} must be one of {list(choices)}, not {value!r}.")
+
+
+def check_whole(name: str, value: object, least: int, most: int) -> None:
+    """Refuse what is not a whole number in a range."""
+    whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not whole or not least <= value <= most:  # type: ignore[operator]
+        raise SettingError(
+            f"{name} must be a whole number from {least} to {most:,}, not {value!r}."
+        )
+
+
+def check_prob(prob: object) -> None:
+    """Refuse what cannot be an interval's probability."""
+    if not isinstance(prob, float | np.floating) or not 0 < prob < 1:
+        raise SettingError(f"prob must lie strictly between 0 and 1, such as 0.9, not {prob!r}.")
+
+
+def check_size(rows: int, draws: int, mend: str) -> None:
+    """Refuse an array of draws that is past the limit."""
+    if rows * draws > MOST_VALUES:
+        raise LimitError(
+            f"{rows:,} × {draws:,} draws is past the limit of {MOST_VALUES:,} values. {mend}"
+        )

@@ -1,0 +1,1 @@
+"""Checks of a fit, in plain words with their numbers."""

@@ -1,0 +1,91 @@
+"""What a diagnosis consists of."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Level = Literal["ok", "note", "serious"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check.
+
+    Attributes
+    ----------
+    name
+        ``"overlap"``, ``"balance"``, ``"latent"``, ``"convergence"``, ``"calibration"``,
+        ``"heterogeneity"``, ``"drift"`` or ``"confounding"``.
+    level
+        ``"ok"``, ``"note"``, or ``"serious"`` if effects may be wrong.
+    text
+        What was found and what to do about it.
+    numbers
+        The figures behind it.
+    """
+
+    name: str
+    level: Level
+    text: str
+    numbers: dict[str, float]
+
+    def __str__(self) -> str:
+        return textwrap.fill(
+            f"[{self.level}] {self.name}: {self.text}", 96, subsequent_indent="    "
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Findings about a fit. Print it, iterate over it, or look one up: ``diagnosis["overlap"]``.
+
+    Attributes
+    ----------
+    rows : pandas.DataFrame
+        For each complete row that was checked: ``treatment``, out-of-fold ``propensity``,
+        ``supported``, and ``pit``, the outcome's rank within its held-out prediction.
+    balance : pandas.DataFrame
+        Standardised differences between the arms, ``before`` and ``after`` overlap weighting.
+    activity : pandas.Series
+        For each principal direction of u, the share of its variance that records reveal.
+    history : pandas.DataFrame
+        The fit's training history.
+    """
+
+    findings: tuple[Finding, ...]
+    rows: pd.DataFrame
+    balance: pd.DataFrame
+    activity: pd.Series
+    history: pd.DataFrame
+
+    @property
+    def serious(self) -> tuple[Finding, ...]:
+        """The findings that put the effects in doubt."""
+        return tuple(finding for finding in self if finding.level == "serious")
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per finding."""
+        return pd.DataFrame([vars(finding) for finding in self]).set_index("name")
+
+    def plot(self, axes: np.ndarray | None = None) -> np.ndarray:
+        """Draw the checks; see :func:`cdvae_pyro.plots.diagnosis`."""
+        from cdvae_pyro import plots
+
+        return plots.diagnosis(self, axes=axes)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __getitem__(self, name: str) -> Finding:
+        return {finding.name: finding for finding in self}[name]
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self))
