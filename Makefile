@@ -1,0 +1,36 @@
+# Each target installs what it needs into $(VENV), at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test benchmark benchmark-quick notebooks
+
+demo: $(VENV)/.has-demo
+	$(BIN)/cdvae-pyro demo
+
+test: $(VENV)/.has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+benchmark: $(VENV)/.has-benchmark
+	$(BIN)/python -m benchmarks.table
+	$(BIN)/python -m benchmarks.calibration
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.render
+
+benchmark-quick: $(VENV)/.has-benchmark
+	$(BIN)/python -m benchmarks.table --quick
+	$(BIN)/python -m benchmarks.render --quick
+
+notebooks: $(VENV)/.has-test
+	$(BIN)/python notebooks/execute.py
+
+# The stem names an extra in setup.cfg.
+$(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
