@@ -314,12 +314,24 @@ class Fit:
         """Units in chunks, each with the member that never trained on its fold."""
         return held_out(self._members, self.ensemble.folds(records.panel), records, units)
 
-    def to_arviz(self, panel: Any, draws: int = 400, seed: int = 0) -> Any:
-        """The posterior, the prior, both predictives and the log-likelihood, for ArviZ."""
+    def to_arviz(
+        self, panel: Any, draws: int = 400, seed: int = 0, *, log_likelihood: str = "row"
+    ) -> Any:
+        """The posterior, the prior, both predictives and the log-likelihood, for ArviZ.
+
+        It covers the rows that have a treatment and an outcome, along one dimension ``obs``. The
+        result is an ``InferenceData`` under ArviZ 0.x and a ``DataTree`` under 1.x.
+
+        Parameters
+        ----------
+        log_likelihood : {"row", "unit"}
+            What LOO leaves out: one row's outcome given u, or a whole unit with u marginalised.
+            LOO-PIT needs ``"row"``.
+        """
         from cdvae_pyro.results.arviz import to_arviz
 
         _check_draws(draws, seed)
-        return to_arviz(self, self.panel(panel), draws, seed)
+        return to_arviz(self, self.panel(panel), draws, seed, log_likelihood)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the fit to one safetensors file, which :func:`cdvae_pyro.load` opens."""
