@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 import cdvae_pyro as cp
-from cdvae_pyro.estimators import cdvae, mixed
 from cdvae_pyro.inference import nuts
 from cdvae_pyro.likelihoods import LIKELIHOODS, StudentT
 from cdvae_pyro.storage import container
@@ -68,11 +67,8 @@ class Rooted(cp.Weighting):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def few_steps():
-    with pytest.MonkeyPatch.context() as patch:
-        for module, name in [(cdvae, "PACE"), (cdvae, "SLOW_PACE"), (mixed, "PACE")]:
-            patch.setattr(module, name, replace(getattr(module, name), annealing=8, cells=200))
-        patch.setattr("cdvae_pyro.inference.training.MOST_PHASES", 2)
+def hurried(few_steps):
+    with few_steps(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(nuts, "SAMPLES", 6)
         patch.setattr(nuts, "WARMUP", 2)
         yield

@@ -28,9 +28,7 @@ def save(fit: Fit, path: str | os.PathLike[str], *, overwrite: bool = False) -> 
     StorageError
         If the file exists or cannot be written.
     """
-    path = _local(path)
-    if os.path.lexists(path) and not overwrite:
-        raise StorageError(f"{str(path)!r} exists. Pass overwrite=True to replace it.")
+    path = destination(path, overwrite=overwrite)
     values = arguments(fit) | {"estimator": settings.describe(fit.estimator)}
     ensembles = {
         name: {"members": value.model.members, "state": value.state_dict()}
@@ -74,6 +72,14 @@ def load(path: str | os.PathLike[str], **parts: Any) -> Fit:
         raise StorageError(
             f"{str(path)!r} does not match {suspects} ({type(error).__name__}: {cause})."
         ) from error
+
+
+def destination(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
+    """Where to write. A file that is already there is refused, unless ``overwrite``."""
+    path = _local(path)
+    if os.path.lexists(path) and not overwrite:
+        raise StorageError(f"{str(path)!r} exists. Pass overwrite=True to replace it.")
+    return path
 
 
 def _rebuild(saved: Mapping[str, Any], parts: Mapping[str, Any]) -> Fit:

@@ -57,7 +57,7 @@ def restore(described: Mapping[str, Any], parts: Mapping[str, Any]) -> Estimator
             f"This fit uses your own {' and '.join(missing)}, and a saved fit holds no code. "
             f"Open it in Python with load(path, {call})."
         )
-    restored = {
+    restored: dict[str, Any] = {
         key: _matching(key, parts[key], **was) if key in parts else LeftOut(None, key, was["name"])
         for key, was in own.items()
     }

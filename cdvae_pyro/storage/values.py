@@ -39,7 +39,7 @@ _LEARNED = (
     Calendar, Columns, CommonSupport, Covariate, Domain, Dynamics, Encoding, Features, Finding,
     OutcomeScale, Run,
 )  # fmt: skip
-_PARTS = (
+_PARTS: tuple[Any, ...] = (
     *LIKELIHOODS.values(), *PRIORS.values(), *LATENTS.values(), *WEIGHTINGS.values(),
     *SCHEDULES.values(), MLPHeads, RecurrentEncoder, Priors,
 )  # fmt: skip
@@ -92,7 +92,7 @@ class Packer:
                 return {"mapping": self._pack_each(value, name)}
             case Tensor():
                 # Products round differently in another memory layout, so the layout is kept.
-                order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+                order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
                 laid_out = value.detach().cpu().permute(order)
                 self.tensors[name] = laid_out.clone(memory_format=torch.contiguous_format)
                 return {"tensor": name, "axes": np.argsort(order).tolist()}

@@ -1,0 +1,75 @@
+"""Putting the sections on a page."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import jinja2
+
+from cdvae_pyro import __version__
+from cdvae_pyro.atomic import written_whole
+from cdvae_pyro.errors import CdvaeError, PanelError
+from cdvae_pyro.report.blocks import Block, Text
+from cdvae_pyro.report.sections import SECTIONS
+from cdvae_pyro.report.subject import Subject
+from cdvae_pyro.results.diagnosis.findings import Finding
+from cdvae_pyro.storage.fits import destination
+
+
+class Report(Subject):
+    """One HTML file that needs no network and runs no script.
+
+    Making it fits a mixed model, to compare with.
+
+    Parameters
+    ----------
+    fit : Fit
+    panel : Panel
+    source : str
+        What to call the data, such as the name of their file.
+    seed : int
+
+    Examples
+    --------
+    >>> Report(fit, panel).write("report.html")
+    """
+
+    @property
+    def serious(self) -> tuple[Finding, ...]:
+        """The serious findings, whether on the training panel or on this one."""
+        try:
+            found = self.diagnosis.serious
+        except PanelError:  # The diagnosis section gives the reason.
+            found = ()
+        return tuple({f.name: f for f in (*self.fit.run.serious, *found)}.values())
+
+    def html(self) -> str:
+        """The page. A section that these data do not allow says why."""
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("cdvae_pyro", "report"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self.fit.records(self.sample)  # A panel that the fit cannot read is an error, not a page.
+        sections = {title: _as_far_as_possible(make(self)) for title, make in SECTIONS.items()}
+        template = environment.get_template("report.html.jinja")
+        return template.render(report=self, sections=sections, version=__version__)
+
+    def write(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the page whole or not at all. An existing file is kept unless ``overwrite``."""
+        path, page = destination(path, overwrite=overwrite), self.html()
+        with written_whole(path) as file:
+            file.write(page.encode(errors="replace"))
+
+
+def _as_far_as_possible(blocks: Iterator[Block]) -> list[Block]:
+    made = []
+    try:
+        for block in blocks:
+            made.append(block)
+    except CdvaeError as error:
+        made.append(Text(f"Not available. {error}", "unavailable"))
+    return made

@@ -1,0 +1,213 @@
+"""The sections of a report. Each yields its blocks, or raises the reason why it cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from cdvae_pyro import plots
+from cdvae_pyro.errors import PanelError
+from cdvae_pyro.estimators import MixedEffects
+from cdvae_pyro.plots.sample import Sample
+from cdvae_pyro.report.blocks import Block, Findings, Picture, Table, Text, as_typed, number
+from cdvae_pyro.report.subject import Subject
+from cdvae_pyro.results.comparison import compare
+
+PREVIEW_ROWS, PREVIEW_COLUMNS = 6, 12
+#: How many units are listed at each end of the ranking, and how many covariates are plotted.
+EXTREMES, PLOTTED_COVARIATES = 5, 2
+
+
+def average_effect(subject: Subject) -> Iterator[Block]:
+    """The doubly robust averages, overall and by period."""
+    fit, panel, columns = subject.fit, subject.sample, subject.panel.columns
+    overall = fit.average_effect(panel)
+    estimate, lower, upper = map(number, overall.iloc[0][["estimate", "lower", "upper"]])
+    yield Text(f"{estimate} (90% interval {lower} to {upper})", "headline")
+    yield Text(
+        f"This is the mean change in {columns.outcome}, within the same period, when "
+        f"{columns.treatment} is {panel.arms[1]} rather than {panel.arms[0]}. It is doubly robust "
+        "and cross-fitted, with errors clustered by unit. It assumes that nothing unrecorded "
+        "drives both treatment and outcome."
+    )
+    if left_out := overall.attrs["unsupported"]:
+        yield Text(f"It leaves out {left_out:,} rows that have no counterpart in the other arm.")
+    table = pd.concat([overall, *(fit.average_effect(panel, t) for t in ("treated", "overlap"))])
+    table.insert(0, "among", ["all rows", "treated rows", "rows that could go either way"])
+    yield Table.of("By population, with 90% intervals", table)
+
+    periods = fit.average_effect(panel, by=columns.time)
+    ticks = pd.Series(panel.clock, panel.frame[columns.time].iloc[panel.order].to_numpy())
+    periods = periods.iloc[np.argsort(ticks[~ticks.index.duplicated()][periods.index].to_numpy())]
+    periods = _labelled(columns.time, periods.dropna())
+    if len(periods) > 1:
+        yield Table.of(f"By {columns.time}, where both arms are supported", periods)
+
+
+def individual_effects(subject: Subject) -> Iterator[Block]:
+    """The spread of effects between units, the units at both ends, and one of them over time."""
+    fit, panel, columns = subject.fit, subject.panel, subject.panel.columns
+    sample = Sample.of(fit, panel)
+    values, supported = sample.values(fit.ite(sample.panel, seed=subject.seed))
+    if not supported.any():
+        raise PanelError(
+            "No row is supported: the training data hold no similar rows in both arms, so "
+            "individual effects would be guesses."
+        )
+    heterogeneity = subject.diagnosis["heterogeneity"]
+    yield Text(f"These effects look back, using each unit's whole record. {heterogeneity.text}")
+    yield Picture.of(
+        "Units ranked by their mean effect",
+        lambda ax: plots.ranked_effects(fit, panel, ax=ax),
+        (1, 1),
+    )
+
+    means, has_any = sample.unit_means(values, supported)
+    lower, upper = np.quantile(means, [0.05, 0.95], axis=1)
+    table = {"mean": means.mean(1), "lower": lower, "upper": upper}
+    ranked = pd.DataFrame(table, sample.panel.units)[has_any].sort_values("mean", ascending=False)
+    if heterogeneity.level == "ok":  # Otherwise the ends of the ranking may be only noise.
+        ends = ranked.drop(ranked.index[EXTREMES:-EXTREMES])
+        caption = sample.title("The highest and lowest mean effects, with 90% intervals")
+        yield Table.of(caption, _labelled(columns.unit, ends))
+
+    middle = ranked.index[len(ranked) // 2]
+
+    def one_unit(axes: list[Axes]) -> None:
+        plots.unit_effect(fit, sample.panel, middle, ax=axes[0])
+        plots.potential_outcomes(fit, sample.panel, middle, ax=axes[1])
+
+    yield Picture.of("The unit in the middle of the ranking", one_unit, (1, 2))
+
+    if names := _most_related(sample, values.mean(1), supported):
+
+        def by_covariate(axes: Axes | np.ndarray) -> None:
+            for ax, name in zip(np.ravel(axes), names, strict=True):  # type: ignore[arg-type]
+                plots.effect_by_covariate(fit, panel, name, ax=ax)
+
+        caption = "The covariates most related to the estimated effects. This shows who responds, "
+        yield Picture.of(
+            f"{caption}not what changing them would do.", by_covariate, (1, len(names))
+        )
+
+
+def predictive_checks(subject: Subject) -> Iterator[Block]:
+    """Whether the model reproduces the outcomes."""
+    yield Text(subject.diagnosis["calibration"].text)
+    yield Picture.of(
+        "If the likelihood suits the outcome, most dots lie within the band.",
+        lambda ax: plots.predictive_check(subject.fit, subject.panel, ax=ax),
+        (1, 1),
+    )
+
+
+def comparison(subject: Subject) -> Iterator[Block]:
+    """Held-out prediction against a mixed model with the same likelihood and folds."""
+    fit, panel = subject.fit, subject.sample
+    if isinstance(fit.estimator, MixedEffects):
+        yield Text("This fit is itself the mixed model, so there is nothing to compare it with.")
+        yield Table.of(
+            "Its coefficients, with 90% intervals", _labelled("term", fit.coefficients())
+        )
+        return
+    mixed = MixedEffects(fit.estimator.likelihood, fit.model.members).fit(panel, seed=subject.seed)
+    if mixed.run.stopped == "interrupted":
+        raise KeyboardInterrupt
+    table = compare({"CDVAE": fit, "mixed model": mixed}, panel)
+    (best, other), behind = table.index, table.iloc[1]
+    gap = (
+        f"by {number(abs(behind['difference']))} (standard error {number(behind['difference_se'])})"
+    )
+    if abs(behind["difference"]) > 2 * behind["difference_se"]:
+        yield Text(f"The {best} predicts held-out units better than the {other}, {gap}.")
+    else:
+        yield Text(f"Neither clearly predicts held-out units better. The {best} leads {gap}.")
+    if panel is not subject.panel:
+        yield Text("The mixed model was fitted to the sample only, which counts against it.")
+    yield Table.of(
+        "Expected log predictive density (elpd), one step ahead; higher is better",
+        _labelled("model", table.rename(columns={"difference_se": "se of difference"})),
+    )
+    averages = pd.concat([each.average_effect(panel) for each in (fit, mixed)])
+    averages.insert(0, "model", ["CDVAE", "mixed model"])
+    yield Table.of("The average effect under each, with 90% intervals", averages)
+
+
+def diagnosis(subject: Subject) -> Iterator[Block]:
+    """Every finding, with its plots and the course of training."""
+    fit, found = subject.fit, subject.diagnosis
+    yield Findings(found.findings)
+    yield Picture.of("The checks", lambda axes: plots.diagnosis(found, axes=axes), (2, 2))
+    yield Picture.of(
+        "What the fit infers about units",
+        lambda ax: plots.latent_space(fit, subject.panel, ax=ax),
+        (1, 1),
+    )
+    yield Picture.of("Training", lambda axes: plots.training(fit, axes=axes), (1, 3))
+
+
+def data_as_read(subject: Subject) -> Iterator[Block]:
+    """Each column's role and reading, the reader's notes, and the first rows."""
+    panel, columns = subject.panel, subject.panel.columns
+    for note in panel.notes:
+        yield Text(note)
+    periods = " to ".join(f"{n:,}" for n in sorted({panel.lengths.min(), panel.lengths.max()}))
+    treated, untreated = (np.count_nonzero(panel.treatment == arm) for arm in (1, 0))
+    arms = f"{panel.arms[1]} (treated) in {treated:,} rows, {panel.arms[0]} in {untreated:,}"
+    roles = [
+        (columns.unit, "unit", f"{panel.n_units:,} ids", 0),
+        (columns.time, "time", f"{panel.time_kind}, {periods} periods per unit", 0),
+        (columns.treatment, "treatment", arms, len(panel) - treated - untreated),
+        (columns.outcome, "outcome", *_reading(panel.outcome)),
+    ]
+    if panel.exposure is not None:
+        roles.append((str(columns.exposure), "exposure", *_reading(panel.exposure)))
+    roles += [(name, "covariate", *_reading(values)) for name, values in panel.covariates.items()]
+    yield Table.of("Columns", pd.DataFrame(roles, columns=["column", "role", "read as", "blanks"]))
+
+    names = list(columns.names[:PREVIEW_COLUMNS])
+    cut = f", in {len(names)} of the columns in use" * (len(names) < len(columns.names))
+    yield Table.of(f"The first rows{cut}", panel.frame.head(PREVIEW_ROWS)[names].apply(as_typed))
+
+
+def _reading(values: np.ndarray | pd.Categorical) -> tuple[str, int]:
+    """What a column turned out to hold, and its number of blanks."""
+    blanks = int(pd.isna(values).sum())
+    if blanks == len(values):
+        return "all blank", blanks
+    if isinstance(values, pd.Categorical):
+        levels = values.categories
+        return f"{len(levels):,} categories: {', '.join(map(str, levels))}", blanks
+    return f"numbers from {np.nanmin(values):g} to {np.nanmax(values):g}", blanks
+
+
+def _labelled(name: str, table: pd.DataFrame) -> pd.DataFrame:
+    """The table with its index as a first column of text."""
+    table = table.copy()
+    table.insert(0, name, as_typed(table.index.to_series()).to_numpy(), allow_duplicates=True)
+    return table
+
+
+def _most_related(sample: Sample, effects: np.ndarray, supported: np.ndarray) -> list[str]:
+    """The covariates whose levels, or deciles, explain most of the variance of the effects."""
+    effect, explained = pd.Series(effects[supported]), {}
+    for name, values in sample.panel.covariates.items():
+        groups = pd.Series(values[supported])
+        if not isinstance(values, pd.Categorical):
+            groups = np.floor(10 * groups.rank(pct=True))
+        if groups.nunique() > 1:
+            explained[name] = effect.groupby(groups, observed=True).transform("mean").var()
+    return sorted(explained, key=explained.__getitem__, reverse=True)[:PLOTTED_COVARIATES]
+
+
+SECTIONS: dict[str, Callable[[Subject], Iterator[Block]]] = {
+    "The data as read": data_as_read,
+    "Average effect": average_effect,
+    "Individual effects": individual_effects,
+    "Predictive checks": predictive_checks,
+    "Comparison with the mixed model": comparison,
+    "Diagnosis": diagnosis,
+}
