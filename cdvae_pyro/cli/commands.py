@@ -1,0 +1,133 @@
+"""One function for each subcommand. Each checks its outputs first, and only then imports torch."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import cdvae_pyro as cp
+from cdvae_pyro.cli import messages
+from cdvae_pyro.cli.outputs import check_free, unused, with_folder
+
+_ROLES = ("unit", "time", "treatment", "outcome", "covariates", "exposure", "treated")
+
+
+def demo(options: Namespace) -> None:
+    """Score both models on a simulated panel, then fit a real one."""
+    folder = options.out or unused("demo-output")
+    table, picture = folder / "union_premium.csv", folder / "union_premium.png"
+    check_free([table, picture], overwrite=options.overwrite)
+    from cdvae_pyro.cli.demo import real_panel, simulated_panel
+
+    simulated_panel(options.seed)
+    real_panel(table, picture, options.seed)
+
+
+def fit(options: Namespace) -> None:
+    """Fit a file, and write the fit, the effects and the report, in that order."""
+    outputs = [options.out / name for name in ("fit.safetensors", "effects.csv", "report.html")]
+    saved, table, page = outputs
+    checkpoints = [options.checkpoint] if options.checkpoint else []
+    check_free(outputs, [options.file, *checkpoints], overwrite=options.overwrite)
+    check_free(checkpoints, [options.file], overwrite=True)
+    if options.model == "mixed" and options.latent != "static":
+        raise cp.SettingError("--latent drifting needs --model cdvae.")
+    _check_draws(options)
+    panel = _read(options, {role: getattr(options, role) for role in _ROLES})
+
+    estimator = (
+        cp.MixedEffects(options.likelihood)
+        if options.model == "mixed"
+        else cp.CDVAE(options.likelihood, latent=options.latent)
+    )
+    checkpoint = options.checkpoint and with_folder(options.checkpoint)
+    fitted = estimator.fit(panel, seed=options.seed, device=options.device, checkpoint=checkpoint)
+    fitted.save(with_folder(saved), overwrite=options.overwrite)
+    if options.overwrite:
+        # Should a later step fail, the earlier fit's results must not pass for this one's.
+        table.unlink(missing_ok=True)
+        page.unlink(missing_ok=True)
+    print(messages.as_options(repr(fitted)), f"Wrote {saved}", sep="\n")
+    if fitted.run.stopped == "interrupted":
+        raise KeyboardInterrupt(f"The best fit so far is in {saved}; cdvae-pyro effects reads it.")
+
+    _write_effects(fitted, panel, table, options)
+    print(_average(fitted, panel))
+    _write_report(fitted, panel, page, options)
+
+
+def effects(options: Namespace) -> None:
+    """Write the effects of a saved fit for the rows of a file."""
+    check_free([options.out], [options.fit, options.file], overwrite=options.overwrite)
+    _check_draws(options)
+    fitted = cp.load(options.fit)
+    panel = _read(options, asdict(fitted.encoding.columns))
+    print(messages.as_options(repr(fitted)))
+    _write_effects(fitted, panel, options.out, options)
+
+
+def simulate(options: Namespace) -> None:
+    """Write a scenario's panel, with each row's true effect."""
+    check_free([options.out], overwrite=options.overwrite)
+    from cdvae_pyro.data.writing import write_table
+
+    given = {name: getattr(options, name) for name in ("units", "periods", "seed")}
+    scenario = cp.simulate.SCENARIOS[options.scenario]
+    simulation = scenario(**{name: value for name, value in given.items() if value is not None})
+    write_table(simulation.frame.assign(true_effect=simulation.effect), with_folder(options.out))
+    print(f"Wrote {options.out}: {simulation!r}. To fit it, use")
+    print(
+        "  --unit unit --time time --treatment treatment --outcome outcome "
+        f"--covariates {','.join(simulation.covariates)} --likelihood {simulation.likelihood}"
+    )
+
+
+def _check_draws(options: Namespace) -> None:
+    from cdvae_pyro.results.arguments import MOST_DRAWS, check_whole
+
+    check_whole("--draws", options.draws, 1, MOST_DRAWS)
+
+
+def _read(options: Namespace, roles: dict[str, Any]) -> cp.Panel:
+    reading = {key: getattr(options, key) for key in ("sheet", "dayfirst", "decimal", "encoding")}
+    panel = cp.read_panel(options.file, **roles, **reading)
+    print(panel, *(f"  {messages.as_options(note)}" for note in panel.notes), sep="\n")
+    return panel
+
+
+def _write_effects(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespace) -> None:
+    from cdvae_pyro.data.writing import write_table
+
+    summary = fitted.ite(panel, options.given, options.draws, options.seed).summary()
+    write_table(summary, with_folder(path))
+    print(f"Wrote {path}: {len(summary):,} rows, of which {summary['supported'].sum():,} supported")
+
+
+def _average(fitted: cp.Fit, panel: cp.Panel) -> str:
+    try:
+        estimate, lower, upper = fitted.average_effect(panel).iloc[0][
+            ["estimate", "lower", "upper"]
+        ]
+    except cp.PanelError as error:
+        return str(error)
+    return f"Average effect: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})"
+
+
+def _write_report(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespace) -> None:
+    from cdvae_pyro.report import Report
+
+    try:
+        report = Report(fitted, panel, options.file.name, options.seed)
+        report.write(path, overwrite=options.overwrite)
+    except Exception as error:
+        raise cp.StorageError(
+            f"The fit and the effects are written, but the report is not. {messages.explain(error)}"
+        ) from error
+    # The report checks more rows than the fit did, and may find more.
+    printed = {finding.name for finding in fitted.run.serious}
+    for finding in report.serious:
+        if finding.name not in printed:
+            print(messages.as_options(str(finding)))
+    print(f"Wrote {path}")
