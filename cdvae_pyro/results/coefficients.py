@@ -19,23 +19,8 @@ def coefficient_table(
     model: MixedModel, roots: torch.Tensor | None, encoding: Encoding, prob: float
 ) -> pd.DataFrame:
     """Summarise the members, which are posterior draws if there are no ``roots``, or else folds."""
-    terms, to_terms = _terms(encoding)
-    shift, scale = _outcome_units(encoding)
-    treatment = encoding.columns.treatment
-    treated = [treatment, *(f"{treatment}:{name}" for name in terms[1:])]
-
-    blocks = [
-        scale * model.spread * to_terms[:, inputs]
-        for inputs in (model.baseline_terms, model.effect_terms)
-    ]
-    linear = torch.block_diag(*map(torch.from_numpy, blocks)).numpy()
-    weights = torch.cat([model.baseline.weight, model.effect.weight], 1)[..., 0].double().numpy()
-    fixed = weights @ linear.T
-    fixed[:, : len(terms)] += _anchor(encoding, terms) * scale
-    fixed[:, 0] += shift
-    used = linear.any(1)
-    members = pd.DataFrame(fixed[:, used], columns=np.array(terms + treated)[used])
-    spread = _variance_components(model, scale, to_terms, treated)
+    members, linear = fixed_effects(model, encoding)
+    spread = variance_components(model, encoding)
     values = pd.concat([members, spread], axis=1)
 
     mean, count = values.mean(), len(values)
@@ -48,7 +33,7 @@ def coefficient_table(
     else:
         # A member sees all but one fold, so the whole panel's variance is that much smaller.
         seen = 1 - 1 / count if count > 1 else 1.0
-        laplace = np.sqrt(seen * ((linear[used] @ roots.double().numpy()) ** 2).sum(-1).mean(0))
+        laplace = np.sqrt(seen * ((linear @ roots.double().numpy()) ** 2).sum(-1).mean(0))
         jackknife = (spread.std() * (count - 1) / math.sqrt(count)).to_numpy()
         sd = np.concatenate([laplace, jackknife])
         level = (1 + prob) / 2
@@ -61,6 +46,40 @@ def coefficient_table(
         upper = np.minimum(mean + half, [np.inf] * len(laplace) + most)
     table = pd.DataFrame({"mean": mean, "sd": sd, "lower": lower, "upper": upper})
     return table.rename_axis("term")
+
+
+@torch.no_grad()
+def fixed_effects(model: MixedModel, encoding: Encoding) -> tuple[pd.DataFrame, np.ndarray]:
+    """Each member's fixed effects, and how its last layer moves them, ``(term, weight)``."""
+    terms, to_terms = _terms(encoding)
+    shift, scale = _outcome_units(encoding)
+    blocks = [
+        scale * model.spread * to_terms[:, inputs]
+        for inputs in (model.baseline_terms, model.effect_terms)
+    ]
+    linear = torch.block_diag(*map(torch.from_numpy, blocks)).numpy()
+    weights = torch.cat([model.baseline.weight, model.effect.weight], 1)[..., 0].double().numpy()
+    fixed = weights @ linear.T
+    fixed[:, : len(terms)] += _anchor(encoding, terms) * scale
+    fixed[:, 0] += shift
+    used, names = linear.any(1), np.array(terms + _treated(encoding, terms))
+    return pd.DataFrame(fixed[:, used], columns=names[used]), linear[used]
+
+
+@torch.no_grad()
+def random_effects(model: MixedModel, encoding: Encoding) -> tuple[list[str], np.ndarray]:
+    """The random effects' names, and what turns u into them, ``(member, term, latent)``."""
+    (terms, to_terms), (_, scale) = _terms(encoding), _outcome_units(encoding)
+    slopes = to_terms[:, model.random_terms]
+    used = slopes.any(1)
+    names = ["intercept", *np.array(_treated(encoding, terms))[used].tolist()]
+    factor = scale * model.cholesky(model.scale, model.correlation).double().numpy()
+    return names, np.concatenate([factor[:, :1], slopes[used] @ factor[:, 1:]], 1)
+
+
+def _treated(encoding: Encoding, terms: list[str]) -> list[str]:
+    treatment = encoding.columns.treatment
+    return [treatment, *(f"{treatment}:{name}" for name in terms[1:])]
 
 
 def _outcome_units(encoding: Encoding) -> tuple[float, float]:
@@ -111,15 +130,10 @@ def _anchor(encoding: Encoding, terms: list[str]) -> np.ndarray:
     return anchor
 
 
-def _variance_components(
-    model: MixedModel, scale: float, to_terms: np.ndarray, treated: list[str]
-) -> pd.DataFrame:
+@torch.no_grad()
+def variance_components(model: MixedModel, encoding: Encoding) -> pd.DataFrame:
     """Each member's random-effect spreads and correlations, and the likelihood's parameters."""
-    slopes = to_terms[:, model.random_terms]
-    used = slopes.any(1)
-    names = ["intercept", *np.array(treated)[used]]
-    factor = scale * model.cholesky(model.scale, model.correlation).double().numpy()
-    factor = np.concatenate([factor[:, :1], slopes[used] @ factor[:, 1:]], 1)
+    (names, factor), (_, scale) = random_effects(model, encoding), _outcome_units(encoding)
     covariance = factor @ factor.swapaxes(1, 2)
     sd = np.sqrt(np.einsum("mii->mi", covariance))
 
