@@ -48,9 +48,10 @@ def panel(family_frame, roughen, tmp_path_factory):
     frame["time"] = "wave " + frame["time"].astype(str)
     frame[COVARIATE] = np.where(frame["lift"] > 0.5, "<i>", "a\x01b")
     path = tmp_path_factory.mktemp("report") / "panel.csv"
-    frame.rename(columns={"outcome": OUTCOME}).to_csv(path, sep=";", index=False)
-    roles = {name: name for name in ("unit", "time", "treatment")}
-    return cp.read_panel(path, **roles, outcome=OUTCOME, covariates=["x1", COVARIATE])
+    # Two names are also those of columns in the report's own tables.
+    roles = {"unit": "mean", "time": "rows", "treatment": "treatment", "outcome": OUTCOME}
+    frame.rename(columns=roles).to_csv(path, sep=";", index=False)
+    return cp.read_panel(path, **roles, covariates=["x1", COVARIATE])
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +94,7 @@ def test_the_users_text_stays_text_and_nothing_is_fetched(page):
     assert all(address.startswith(("#", "data:image/")) for address in addresses)
     for text in (OUTCOME, COVARIATE, "<b>$0$", "<i>"):
         assert text in page.sections["The data as read"]
-    for text in (OUTCOME, COVARIATE, "unit <b>$"):
+    for text in (OUTCOME, COVARIATE, "mean <b>$"):
         assert any(text in picture for picture in page.pictures)
     assert matplotlib.rcParams["svg.fonttype"] == "path"
 
@@ -104,6 +105,18 @@ def test_a_section_that_cannot_be_computed_says_why(fit, panel, no_pictures):
     assert "Not available. No average effect" in page.sections["Average effect"]
     assert "Not available. No row is supported" in page.sections["Individual effects"]
     assert "Overlap." in page.sections["These results may be wrong"]
+
+
+@pytest.mark.parametrize("level", ["ok", "note"])
+def test_units_are_named_only_if_they_are_shown_to_differ(fit, panel, no_pictures, level):
+    report = Report(fit, panel)
+    found = replace(report.diagnosis, findings=(Finding("heterogeneity", level, "", {}),))
+    vars(report)["diagnosis"] = found
+    tables = [b for b in sections.individual_effects(report) if isinstance(b, blocks.Table)]
+    effects = fit.ite(panel).summary().query("supported")
+    means = effects.groupby("unit")["mean"].mean().sort_values(ascending=False)
+    ends = [*means.index[:5], *means.index[-5:]] if level == "ok" else []
+    assert [line[0] for table in tables for line in table.lines] == ends
 
 
 def test_a_large_panel_is_sampled_and_says_so(linear, mixed_fit, monkeypatch, no_pictures):

@@ -36,7 +36,9 @@ def average_effect(subject: Subject) -> Iterator[Block]:
     if left_out := overall.attrs["unsupported"]:
         yield Text(f"It leaves out {left_out:,} rows that have no counterpart in the other arm.")
     table = pd.concat([overall, *(fit.average_effect(panel, t) for t in ("treated", "overlap"))])
-    table.insert(0, "among", ["all rows", "treated rows", "rows that could go either way"])
+    table.insert(
+        0, "among", ["all supported rows", "treated rows", "rows that could go either way"]
+    )
     yield Table.of("By population, with 90% intervals", table)
 
     periods = fit.average_effect(panel, by=columns.time)
@@ -68,7 +70,8 @@ def individual_effects(subject: Subject) -> Iterator[Block]:
     means, has_any = sample.unit_means(values, supported)
     lower, upper = np.quantile(means, [0.05, 0.95], axis=1)
     table = {"mean": means.mean(1), "lower": lower, "upper": upper}
-    ranked = pd.DataFrame(table, sample.panel.units)[has_any].sort_values("mean", ascending=False)
+    ranked = pd.DataFrame(table, sample.panel.units.rename(None))[has_any]
+    ranked = ranked.sort_values("mean", ascending=False)
     if heterogeneity.level == "ok":  # Otherwise the ends of the ranking may be only noise.
         ends = ranked.drop(ranked.index[EXTREMES:-EXTREMES])
         caption = sample.title("The highest and lowest mean effects, with 90% intervals")
