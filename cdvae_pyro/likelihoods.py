@@ -9,7 +9,8 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
-from cdvae_pyro.data.tensors.scaling import Support
+from cdvae_pyro.data.tensors.scaling import SUPPORTS, Support
+from cdvae_pyro.errors import SettingError
 
 #: A log mean is held below this, where samplers and float32 still work.
 LARGEST_LOG_MEAN = 30.0
@@ -151,6 +152,33 @@ class ZeroInflatedPoisson(Likelihood):
         # Training starts with few extra zeros, and the log odds may move quickly from there.
         rate, gate_logits = torch.broadcast_tensors(_bounded(eta).exp(), 2 * gate - 2)
         return dist.ZeroInflatedPoisson(rate, gate_logits=gate_logits, validate_args=False)
+
+
+def check_family(family: Likelihood) -> None:
+    """Refuse a likelihood that is declared wrongly, or that has no mean to take effects on."""
+    name = type(family).__name__
+    if family.support not in SUPPORTS:
+        raise SettingError(
+            f"{name}.support must be one of {list(SUPPORTS)}, not {family.support!r}."
+        )
+    if isinstance(family.predictors, str):
+        raise SettingError(f"{name}.predictors must be a tuple, as in ({family.predictors!r},).")
+    eta = torch.ones(1, 1, 1)
+    predictors = dict.fromkeys(family.predictors, 0 * eta)
+    try:
+        family.distribution(eta, **predictors)
+    except (TypeError, NotImplementedError) as error:
+        raise SettingError(
+            f"{name} needs a distribution() that takes eta and the predictors {family.predictors}: {error}"
+        ) from error
+    try:
+        finite = bool(family.mean(eta, **predictors).isfinite().all())
+    except NotImplementedError:
+        finite = False
+    if not finite:
+        raise SettingError(
+            f"{name} has no mean, and an effect is a difference of means. Override mean()."
+        )
 
 
 def _bounded(log_mean: Tensor) -> Tensor:

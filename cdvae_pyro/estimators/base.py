@@ -21,7 +21,7 @@ from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.inference.seeding import check_seed, seeded
 from cdvae_pyro.inference.training import Objective, Trainer
-from cdvae_pyro.likelihoods import LIKELIHOODS, Likelihood
+from cdvae_pyro.likelihoods import LIKELIHOODS, Likelihood, check_family
 from cdvae_pyro.models.dynamics import Dynamics
 from cdvae_pyro.results.arguments import MOST_DRAWS, check_whole
 from cdvae_pyro.results.draws import Draws, row_labels
@@ -54,7 +54,7 @@ class Estimator:
 
     def __post_init__(self) -> None:
         check_whole("members", self.members, 1, MOST_MEMBERS)
-        self.family()
+        check_family(self.family())
         self.objective()
 
     def family(self) -> Likelihood:

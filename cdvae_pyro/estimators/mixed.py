@@ -27,7 +27,7 @@ from cdvae_pyro.models.propensity import Propensity
 from cdvae_pyro.results.arguments import check_choice
 from cdvae_pyro.results.fit import Fit
 
-PACE = Pace(annealing=100, cells=1500, learning_rate=0.04)
+PACE = Pace(annealing=60, cells=2000, learning_rate=0.06)
 #: By default every changing numeric covariate has a random slope, unless there are more than this.
 DEFAULT_SLOPES = 12
 MOST_SLOPES = 30

@@ -78,6 +78,9 @@ class RecurrentEncoder(Encoder):
         super().__init__()
         self.width = width
 
+    def extra_repr(self) -> str:
+        return f"width={self.width}"
+
     def build(self, inputs: int, latent_dim: int) -> None:
         self.cell = nn.LSTM(inputs, self.width, batch_first=True)
         self.final = nn.Linear(self.width, 2 * latent_dim)

@@ -7,6 +7,9 @@ which is what ``given="past"`` consists of.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -47,34 +50,30 @@ class Filter:
     ----------
     covariances : each ``(..., latent, latent)``
         Of u before each row.
+    precision, spread : ``(..., time, 1)``
+        Each row's precision, and the variance of loadings · u before it.
     """
 
     def __init__(
         self, loadings: Tensor, precision: Tensor, variance: Tensor, decay: Tensor | None
     ) -> None:
-        self.loadings = loadings.contiguous()[..., None].unbind(-3)
-        self.precisions = precision.to(loadings.dtype)[..., None, None].unbind(-3)
-        self.decays = None if decay is None else decay[..., None].unbind(-3)
+        loadings, precision = loadings.contiguous()[..., None], precision[..., None, None]
+        covariance = _initial_covariance(variance, loadings[..., 0])
+        # Covariances are float64: a precise row subtracts nearly all of one from itself.
+        steps = zip(loadings.double().unbind(-3), precision.double().unbind(-3), strict=True)
         self.covariances: list[Tensor] = []
-        self.gains: list[Tensor] = []
-        self.spreads: list[Tensor] = []
-        covariance = _initial_covariance(variance, loadings)
-        for t, loading in enumerate(self.loadings):
-            covariance = _drifted(covariance, None if self.decays is None else self.decays[t])
-            self.covariances.append(covariance)
-            gain, spread, covariance = _absorb(covariance, loading.double(), self.precisions[t])
-            self.gains.append(gain.to(loadings.dtype))
-            self.spreads.append(spread.to(loadings.dtype))
+        gains, spreads = [], []
+        for (loading, weight), drift in zip(steps, _drifts(decay), strict=False):
+            self.covariances.append(drift(covariance))
+            gain, spread, covariance = _absorb(self.covariances[-1], loading, weight)
+            gains.append(gain)
+            spreads.append(spread)
 
-    @property
-    def precision(self) -> Tensor:
-        """Each row's message's precision, ``(..., time, 1)``."""
-        return torch.cat(self.precisions, -2)
-
-    @property
-    def spread(self) -> Tensor:
-        """The variance of loadings · u before each row, ``(..., time, 1)``."""
-        return torch.cat(self.spreads, -2)
+        self.precision = precision[..., 0].to(loadings.dtype)
+        self.spread = torch.cat(spreads, -2).to(loadings.dtype)
+        self.loadings, self.precisions = loadings.unbind(-3), self.precision[..., None].unbind(-3)
+        self.gains = torch.stack(gains).to(loadings.dtype).unbind()
+        self.decays = None if decay is None else decay[..., None].unbind(-3)
 
     def run(self, shifts: Tensor) -> Pass:
         """Filter ``(..., time, column)`` shifts."""
@@ -128,12 +127,12 @@ def messages_from_the_past(
     """
     covariance, mean = _initial_covariance(variance, loadings), mean.double().mT
     fitted = []
-    for t, loading in enumerate(loadings.double()[..., None].unbind(-3)):
-        if decay is not None:
-            mean, covariance = (
-                decay[..., t, :, None] * mean,
-                _drifted(covariance, decay[..., t, :, None]),
-            )
+    steps = zip(loadings.double()[..., None].unbind(-3), _drifts(decay), strict=False)
+    for t, (loading, drift) in enumerate(steps):
+        mean, covariance = (
+            mean if decay is None else decay[..., t, :, None] * mean,
+            drift(covariance),
+        )
         expected, spread = _dot(loading, mean), _dot(loading, covariance @ loading)
         precision, shift = evidence.at(t).matched(expected[..., 0], spread[..., 0])
         gain, _, covariance = _absorb(covariance, loading, precision[..., None])
@@ -147,18 +146,20 @@ def _initial_covariance(variance: Tensor, loadings: Tensor) -> Tensor:
     return torch.diag_embed(variance.double().expand(shape)[..., 0, :])
 
 
-def _drifted(covariance: Tensor, decay: Tensor | None) -> Tensor:
+def _drifts(decay: Tensor | None) -> Iterable[Callable[[Tensor], Tensor]]:
+    """For each period, what the passing of time does to the covariance of u."""
     if decay is None:
-        return covariance
-    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
-    return torch.lerp(identity, covariance, (decay * decay.mT).double())
+        return repeat(lambda covariance: covariance)
+    decay = decay.double().movedim(-2, 0)
+    kept, fresh = decay[..., None] * decay[..., None, :], torch.diag_embed(1 - decay**2)
+    return [partial(torch.addcmul, new, old) for new, old in zip(fresh, kept, strict=True)]
 
 
 def _absorb(
     covariance: Tensor, loading: Tensor, precision: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One row's gain, the variance of loadings · u before it, and the covariance after it."""
-    reach = covariance @ loading
+    reach = (covariance * loading).sum(-2)[..., None]
     spread = _dot(loading, reach)
     gain = reach / (1 + precision * spread)
     return gain, spread, torch.addcmul(covariance, precision * gain, reach.mT, value=-1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], trainer: Trainer, settings: str) -> None:
         self.path, self.trainer = Path(path), trainer
+        settings = re.sub(r" at 0x\w+", "", settings)  # a function's address differs between runs
         digest = hashlib.blake2b(f"{settings} {trainer.seed}".encode())
         digest.update(trainer.records.panel.keys)
         for values in vars(trainer.records).values():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions import Unit
+from pyro.distributions.util import broadcast_shape
 from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.trace_struct import Trace
@@ -49,6 +50,8 @@ class WeightedTraceELBO(Trace_ELBO):
     ----------
     terms : Terms
         The terms at the latest evaluation.
+    log_ratios : dict of str to Tensor
+        What they are sums of: each site's log p − log q, masked but not scaled.
 
     Examples
     --------
@@ -71,6 +74,7 @@ class WeightedTraceELBO(Trace_ELBO):
         super().__init__(**options)
         self.weights, self.beta, self.latents, self.share = weights, beta, latents, share
         self.terms = Terms(float("nan"), float("nan"))
+        self.log_ratios: dict[str, Tensor] = {}
 
     def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
         weights = self.weights(*args, **kwargs) if callable(self.weights) else self.weights
@@ -78,7 +82,8 @@ class WeightedTraceELBO(Trace_ELBO):
         weights = weights.detach() if isinstance(weights, Tensor) else weights
         scaling = _Scaling(weights, beta, self.latents, self.share)
         traces = super()._get_trace(scaling(model), scaling(guide), args, kwargs)
-        self.terms = scaling.terms(*traces)
+        self.log_ratios = scaling.log_ratios(*traces)
+        self.terms = scaling.terms(traces[0], self.log_ratios)
         return traces
 
 
@@ -108,19 +113,24 @@ class _Scaling(Messenger):
         msg["scale"] = plain * factor
 
     @torch.no_grad()
-    def terms(self, model: Trace, guide: Trace) -> Terms:
-        def total(trace: Trace, observed: bool) -> float:
-            sites = (trace.nodes[name] for name in self.plain_scales if name in trace.nodes)
-            return sum(self._plain(site) for site in sites if site["is_observed"] == observed)
+    def log_ratios(self, model: Trace, guide: Trace) -> dict[str, Tensor]:
+        ratios = {}
+        for name in self.plain_scales.keys() & model.nodes.keys():
+            site = model.nodes[name]
+            ratio = site["unscaled_log_prob"].detach()
+            if name in guide.nodes:
+                ratio = ratio - guide.nodes[name]["unscaled_log_prob"]
+            mask = True if site["mask"] is None else site["mask"]
+            ratios[name] = torch.where(torch.as_tensor(mask, device=ratio.device), ratio, 0)
+        return ratios
 
-        return Terms(total(model, True), total(guide, False) - total(model, False))
-
-    def _plain(self, site: Any) -> float:
-        log_prob = site["unscaled_log_prob"] * self.plain_scales[site["name"]]
-        mask = torch.as_tensor(
-            True if site["mask"] is None else site["mask"], device=log_prob.device
-        )
-        return float(torch.where(mask, log_prob, 0).sum())
+    def terms(self, model: Trace, ratios: dict[str, Tensor]) -> Terms:
+        totals = {True: 0.0, False: 0.0}
+        for name, ratio in sorted(ratios.items()):
+            totals[model.nodes[name]["is_observed"]] += float(
+                (ratio * self.plain_scales[name]).sum()
+            )
+        return Terms(totals[True], -totals[False])
 
 
 def _check_shape(weights: Scale, site: Any) -> None:
@@ -129,7 +139,7 @@ def _check_shape(weights: Scale, site: Any) -> None:
         return
     distribution, value = site["fn"], site["value"]
     observed = value.shape[: value.dim() - len(distribution.event_shape)]
-    shape = torch.broadcast_shapes(distribution.batch_shape, observed)
+    shape = broadcast_shape(distribution.batch_shape, observed)
     pairs = zip(reversed(weights.shape), reversed(shape), strict=False)
     if weights.dim() > len(shape) or any(given not in (1, size) for given, size in pairs):
         raise SettingError(

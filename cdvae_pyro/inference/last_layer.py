@@ -19,7 +19,9 @@ from cdvae_pyro.models.layers import FLAT_VARIANCE
 #: About how many numbers a chunk's design holds.
 DESIGN_SIZE = 8_000_000
 #: Multiples of the learned prior variances among which held-out units choose.
-LOOSENESS = (1.0, 0.3, 3.0, 10.0)
+LOOSENESS = (1.0, 0.3, 0.1, 3.0, 10.0)
+#: The least prior variance of an effect's weight, as a share of its sampling variance, and a cap.
+UNDETECTED, LARGEST_UNDETECTED = 0.5, 0.01
 
 
 @dataclass(frozen=True)
@@ -60,27 +62,34 @@ def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor
     )
     training, held_out = _quadratics(ensemble, records, weights, ranks)
 
-    def solved(looseness: tuple[float, float]) -> tuple[Tensor, Tensor]:
-        multiple = torch.where(in_effect, looseness[1], looseness[0])
-        prior = torch.where(
-            learned, (variance * multiple).clamp(max=FLAT_VARIANCE), variance
-        ).double()
-        factor = _cholesky(training.hessian + torch.diag_embed(1 / prior))
-        pull = (training.gradient - weights / prior)[..., None]
-        return torch.cholesky_solve(pull, factor)[..., 0], factor
+    def loosened(multiples: tuple[float, ...]) -> Tensor:
+        looser = variance * torch.where(in_effect, multiples[1], multiples[0])
+        return torch.where(learned, looser.clamp(max=FLAT_VARIANCE), variance).double()
 
-    candidates = itertools.product(LOOSENESS if learned.any() else (1.0,), repeat=2)
-    step, factor = max(map(solved, candidates), key=lambda solution: held_out.at(solution[0]))  # type: ignore[arg-type]
+    def step_under(prior: Tensor) -> Tensor:
+        pull = (training.gradient - weights / prior)[..., None]
+        return torch.cholesky_solve(pull, _cholesky(training.hessian, prior))[..., 0]
+
+    candidates = map(loosened, itertools.product(LOOSENESS if learned.any() else (1.0,), repeat=2))
+    prior = max(candidates, key=lambda candidate: held_out.at(step_under(candidate)))
+    step = step_under(prior)
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
     if ensemble.model.linear and isinstance(ensemble.guide, EvidenceGuide):
         parts = (weights + step).split([layer.weight.shape[1] for layer, _ in columns], -1)
         for (layer, output), part in zip(columns, parts, strict=True):
             layer.weight[..., output] = part
+    # A weight that was shrunk away is not known to be 0, only to be too small to detect.
+    information = training.hessian.diagonal(dim1=-2, dim2=-1)
+    undetected = (UNDETECTED / information).clamp(max=LARGEST_UNDETECTED)
+    factor = _cholesky(
+        training.hessian, torch.where(learned & in_effect, prior.maximum(undetected), prior)
+    )
     identity = torch.eye(len(learned)).to(factor)
     return torch.linalg.solve_triangular(factor.mT, identity, upper=True).float()
 
 
-def _cholesky(precision: Tensor) -> Tensor:
+def _cholesky(hessian: Tensor, prior_variance: Tensor) -> Tensor:
+    precision = hessian + torch.diag_embed(1 / prior_variance)
     # The sums are float32, so collinear inputs can leave an eigenvalue a hair below zero.
     ridge = torch.diag_embed(precision.diagonal(dim1=-2, dim2=-1))
     for size in (0.0, 1e-7, 1e-6, 1e-5, 1e-4):

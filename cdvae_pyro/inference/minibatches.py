@@ -30,7 +30,7 @@ class Minibatches:
         work = np.array([len(bucket) * lengths[bucket].max() for bucket in self._buckets])
         self._chances = work / work.sum()
         self._sizes = [
-            max(min(cells // int(lengths[bucket].max()), 2 * len(bucket)), least)
+            max(min(cells // int(lengths[bucket].max()), len(bucket)), least)
             for bucket in self._buckets
         ]
         small = work.sum() * len(records.encoding.features.names) <= MOST_KEPT

@@ -19,6 +19,8 @@ GRADIENT_MEMORY, ITERATE_MEMORY = 40, 15
 SHRINK_FROM, SHRINK_EVERY = 30, 5
 #: A gradient is cut to this multiple of the recent ones' norm.
 LARGEST_SURGE = 4.0
+#: The threshold under a correct model, which is what Akaike's criterion asks, and its limit.
+USUAL_THRESHOLD, MOST_THRESHOLD = 2.0, 10.0
 
 
 def _shrunk_layers(ensemble: Ensemble) -> list[Dense]:
@@ -60,11 +62,18 @@ class Optimiser(nn.Module):
         The current iterate.
     estimate
         The average of recent iterates, which is free of most of the batches' noise.
+    threshold
+        The squared z-score that the outcome model's weights need to escape shrinkage. Under a
+        correct model, a member's bound is higher on its training units than on held-out ones by
+        the number of weights that the data determine. Heavy tails and other misfit widen that gap,
+        the ``optimism``, and the threshold rises in proportion.
     """
 
     moments: Tensor
     steps: Tensor
     usual_norm: Tensor
+    optimism: Tensor
+    threshold: Tensor
 
     def __init__(self, ensemble: Ensemble, per_epoch: float) -> None:
         super().__init__()
@@ -78,15 +87,20 @@ class Optimiser(nn.Module):
         self.register_buffer("moments", moving[0].new_zeros(2, sum(sizes)))
         self.register_buffer("steps", moving[0].new_zeros(len(moving)))
         self.register_buffer("usual_norm", moving[0].new_full((), torch.inf))
+        self.register_buffer("optimism", moving[0].new_zeros(()))
+        self.register_buffer("threshold", moving[0].new_full((), USUAL_THRESHOLD))
         self._means, self._squares = (
             [part.view_as(p) for part, p in zip(moment.split(sizes), moving, strict=True)]
             for moment in self.moments
         )
         position = {parameter: index for index, parameter in enumerate(moving)}
         shrinkages = zip(_shrunk_layers(ensemble), self.estimate.shrinkages, strict=True)
-        self._shrunk = [(position[layer.weight], shrinkage) for layer, shrinkage in shrinkages]
+        on_outcomes = set(ensemble.model.modules())
+        self._shrunk = [
+            (position[layer.weight], s, layer in on_outcomes) for layer, s in shrinkages
+        ]
 
-    def step(self, loss: Tensor, rate: float, ranks: Ranks) -> bool:
+    def step(self, loss: Tensor, rate: float, optimism: float, ranks: Ranks) -> bool:
         """Descend on the mean of the ranks' losses, unless its gradient is not finite."""
         gradients = torch.autograd.grad(loss / ranks.size, self._moving, materialize_grads=True)
         with torch.no_grad():
@@ -100,6 +114,7 @@ class Optimiser(nn.Module):
             self.usual_norm.copy_(self.usual_norm.lerp(allowed, 0.1) if self.steps[0] else norm)
             self._adam(gradient, rate)
             steps = int(self.steps[0])
+            self.optimism += (optimism - self.optimism) / ITERATE_MEMORY
             self._shrink(rate, steps)
             for current, average in self._pairs:
                 average.lerp_(current, 1 / min(steps, ITERATE_MEMORY))
@@ -126,9 +141,19 @@ class Optimiser(nn.Module):
         )
 
     def _shrink(self, rate: float, steps: int) -> None:
-        filled = 1 - (1 - 1 / GRADIENT_MEMORY) ** steps
-        for index, shrinkage in self._shrunk:
+        filled, degrees = 1 - (1 - 1 / GRADIENT_MEMORY) ** steps, 0.0
+        learning = steps >= SHRINK_FROM and steps % SHRINK_EVERY == 0
+        for index, shrinkage, on_outcomes in self._shrunk:
             (current, average), square = self._pairs[index], self._squares[index]
+            threshold = float(self.threshold) if on_outcomes else USUAL_THRESHOLD
             shrinkage.decay(current, square, rate * filled**0.5)
-            if steps >= SHRINK_FROM and steps % SHRINK_EVERY == 0:
-                shrinkage.update(average, square / (filled * self.per_epoch))
+            if learning:
+                information = square / (filled * self.per_epoch)
+                shrinkage.update(average, information, threshold)
+                degrees += float(shrinkage.degrees(information).sum()) * on_outcomes
+        if learning:
+            ratio = self.optimism * self.ensemble.model.members / max(degrees, 1.0)
+            # Batches' noise adds to a z-score wherever the average spans few epochs.
+            least = min(1 + self.per_epoch / (2 * ITERATE_MEMORY), USUAL_THRESHOLD)
+            wanted = (USUAL_THRESHOLD * ratio).clamp(least, MOST_THRESHOLD)
+            self.threshold.copy_((self.threshold * wanted).sqrt())

@@ -19,7 +19,9 @@ class Shrinkage(nn.Module):
 
     Each weight has the prior N(0, v). A weight with information h is determined by the data to the
     degree γ = hv / (1 + hv), and the evidence peaks at v = Σw² / Σγ over a family of inputs. Each
-    weight then departs from its family's v as far as its own size warrants.
+    weight then departs from its family's v as far as its own size warrants. That keeps any family
+    whose mean squared z-score is above 1, which noise alone often manages, so v is divided by a
+    ``threshold``.
 
     The information comes free. Batches are drawn with replacement, so the mean squared gradient
     that Adam keeps is the variance of the score, with units as clusters.
@@ -42,10 +44,19 @@ class Shrinkage(nn.Module):
         stiffness = mean_square.sqrt().add_(1e-8).mul_(self.variance)
         weight.mul_(stiffness / (stiffness + rate))
 
-    def update(self, weight: Tensor, information: Tensor) -> None:
-        """Move the variances halfway to the fixed point, for weights free of the batches' noise."""
+    def degrees(self, information: Tensor) -> Tensor:
+        """The degree γ to which the data determine each weight."""
         certainty = information * self.variance
-        parts = [weight**2, certainty / (1 + certainty), information, torch.ones_like(weight)]
+        return certainty / (1 + certainty)
+
+    def update(self, weight: Tensor, information: Tensor, threshold: float) -> None:
+        """Move the variances halfway to the fixed point, for weights free of the batches' noise."""
+        parts = [
+            weight**2 / threshold,
+            self.degrees(information),
+            information,
+            torch.ones_like(weight),
+        ]
         own = torch.stack(parts) * ~self.flat
         own = own.sum(-1, keepdim=True) if self.tied else own
         size, degrees, total_information, count = self.membership @ (self.membership.T @ own)

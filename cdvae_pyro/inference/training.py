@@ -27,6 +27,7 @@ from cdvae_pyro.inference.schedules import Schedule
 from cdvae_pyro.inference.seeding import seeded
 from cdvae_pyro.inference.stopping import MOST_PHASES, Pace, Plateau
 from cdvae_pyro.inference.weights import Weighting
+from cdvae_pyro.models.heads import Decoded
 from cdvae_pyro.models.propensity import cross_entropy
 
 Stop = Literal["converged", "step limit", "interrupted"]
@@ -127,17 +128,13 @@ class Trainer(nn.Module):
         batch, counted = batch.to(self.device), self.trains_on[:, units]
         beta = float(self.objective.schedule(step / self.pace.annealing))
         beta = beta if step < self.pace.annealing else 1.0
-        with (
-            seeded(self.seed, step, self.ranks.rank, device=self.device),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")  # answered just below
+        with seeded(self.seed, step, self.ranks.rank, device=self.device):
             loss, sums = self._loss(batch, counted, share, beta)
-        rate = self.pace.learning_rate * self.plateau.slowdown * min((step + 1) / 10, 1)
-        finite = self.optimiser.step(loss, rate, self.ranks)
-
         self.ranks.add(sums)
-        total, reconstruction, kl, treatments, rows, count = sums.tolist()
+        total, reconstruction, kl, treatments, optimism, rows, count = sums.tolist()
+        rate = self.pace.learning_rate * self.plateau.slowdown * min((step + 1) / 10, 1)
+        finite = self.optimiser.step(loss, rate, optimism / self.ranks.size, self.ranks)
+
         rows, count = max(rows, 1), max(count, 1)
         terms = [total / rows, reconstruction / rows, kl / count, treatments / rows]
         self.log.append([*terms, beta, rate, math.nan])
@@ -146,7 +143,7 @@ class Trainer(nn.Module):
     def _loss(
         self, batch: Batch, counted: Tensor, share: float, beta: float
     ) -> tuple[Tensor, Tensor]:
-        """An estimate of the whole panel's loss, and the sums that the history reports."""
+        """An estimate of the whole panel's loss, and the sums that the step reports."""
         ensemble, shares = self.optimiser.ensemble, share * counted
         log_odds, rows = ensemble.propensity(batch), counted & batch.observed
         weights = self.objective.weighting(
@@ -155,17 +152,13 @@ class Trainer(nn.Module):
         elbo = WeightedTraceELBO(weights, beta, latents=("u",), share=shares)
         decoded = ensemble.model.decode(batch)
         # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.
-        with ensemble.model.sharing(batch, decoded.with_fixed_noise() if beta < 1 else decoded):
-            outcomes = elbo.differentiable_loss(ensemble.model, ensemble.guide, batch)
+        outcomes = _evaluate(
+            elbo, ensemble, batch, decoded.with_fixed_noise() if beta < 1 else decoded
+        )
         treatments = (cross_entropy(log_odds, batch) * shares).sum()
         loss = outcomes + treatments
-        sums = [
-            loss.item(),
-            *elbo.terms,
-            treatments.item(),
-            share * rows.sum().item(),
-            shares.sum().item(),
-        ]
+        sums = [loss.item(), *elbo.terms, treatments.item(), share * _optimism(elbo, counted)]
+        sums += [share * rows.sum().item(), shares.sum().item()]
         loss = loss + (ensemble.guide.side_loss(batch) * shares).sum()
         return loss, torch.tensor(sums, dtype=torch.float64, device=self.device)
 
@@ -175,8 +168,8 @@ class Trainer(nn.Module):
         totals = torch.zeros(4, dtype=torch.float64, device=self.device)
         for index, (view, batch) in self.ranks.share(list(enumerate(self.held_out))):
             elbo = WeightedTraceELBO(latents=("u",))
-            with seeded(self.seed, index, device=self.device), view.model.sharing(batch):
-                elbo.loss(view.model, view.guide, batch)
+            with seeded(self.seed, index, device=self.device):
+                _evaluate(elbo, view, batch, view.model.decode(batch))
             totals[0] += elbo.terms.reconstruction - elbo.terms.kl
             totals[1] -= cross_entropy(view.propensity(batch), batch).sum()
             totals[2] += batch.observed.sum()
@@ -189,6 +182,30 @@ class Trainer(nn.Module):
         if treatments > self.plateau.best_propensity:
             self.plateau.best_propensity = treatments
             self.best.take(self.optimiser.estimate, propensity=True)
+
+
+def _evaluate(
+    elbo: WeightedTraceELBO, ensemble: Ensemble, batch: Batch, decoded: Decoded
+) -> Tensor:
+    """The loss, which is quietly NaN where the parameters have left the family's domain."""
+    with ensemble.model.sharing(batch, decoded), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")
+        try:
+            return elbo.differentiable_loss(ensemble.model, ensemble.guide, batch)
+        except ValueError as error:
+            # A user's distribution validates its arguments, and has no error class of its own.
+            if "to satisfy the constraint" not in str(error):
+                raise
+            return decoded.baseline.sum() * math.nan
+
+
+def _optimism(elbo: WeightedTraceELBO, counted: Tensor) -> float:
+    """How much higher units' bounds are under members that train on them than under their own."""
+    members = len(counted)
+    if members == 1 or not elbo.log_ratios:
+        return 0.0
+    bounds = sum(ratio.sum(-1, keepdim=True) for ratio in elbo.log_ratios.values())
+    return float((bounds * torch.where(counted, 1, 1 - members)).sum() / members)
 
 
 def _divergence(step: int) -> str:

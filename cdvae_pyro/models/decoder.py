@@ -13,6 +13,13 @@ from cdvae_pyro.models.members import PerMember
 from cdvae_pyro.models.representations import Perceptron, Recurrence, latest_inputs
 
 WIDTHS = (32, 24)
+#: How far the history, or the treatment, may move the log of the noise's scale. Unbounded, it
+#: would run to zero on rows that repeat their last outcome, and these would decide everything.
+NOISE_RANGE = 1.5
+
+
+def _bounded(departure: Tensor) -> Tensor:
+    return departure * (1 + (departure / NOISE_RANGE) ** 2).rsqrt()
 
 
 class Decoder(nn.Module):
@@ -79,16 +86,15 @@ class Decoder(nn.Module):
         calendar = self.calendar.at(batch.period, batch.trend)
 
         on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
-        start = torch.zeros_like(baseline[:1])
-        start[..., 0] = batch.anchor + batch.log_exposure
-        if "log_scale" in self.predictors:
-            start[..., self.predictors.index("log_scale") - len(self.predictors)] = (
-                batch.spread.log()
-            )
-        spread = torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
-        baseline = torch.addcmul(start, baseline, spread)
-        baseline[..., 0] += self.spread * calendar
+        baseline = baseline * torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
+        baseline[..., 0] += batch.anchor + batch.log_exposure + self.spread * calendar
         effect = effect * torch.where(on_eta, self.spread, 1)
+        if "log_scale" in self.predictors:
+            column = self.outputs - len(self.predictors) + self.predictors.index("log_scale")
+            level = self.skip.weight[:, :1, column, None]
+            departure = _bounded(baseline[..., column] - level)
+            baseline[..., column] = batch.spread.log() + level + departure
+            effect[..., column] = _bounded(effect[..., column].clone())
 
         def basis() -> tuple[Tensor, Tensor]:
             design = torch.cat([inputs.expand(len(hidden), -1, -1, -1), hidden], -1)

@@ -136,6 +136,9 @@ class MLPHeads(Heads):
         super().__init__()
         self.hidden = hidden
 
+    def extra_repr(self) -> str:
+        return f"hidden={self.hidden}"
+
     def build(self, width: int, latent_dim: int) -> None:
         self.from_history = nn.Linear(width, 2 * self.hidden)
         self.from_latent = nn.Parameter(torch.randn(latent_dim, 2 * self.hidden) / 3)

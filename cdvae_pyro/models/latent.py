@@ -55,6 +55,9 @@ class Drifting(Static):
             raise SettingError(f"persistence must lie between 0 and 1, not {persistence}.")
         self.persistence = persistence
 
+    def extra_repr(self) -> str:
+        return f"persistence={self.persistence}"
+
     def build(self, latent_dim: int) -> None:
         slow, fast = torch.tensor(self.persistence).log().neg().log().tolist()
         # Stored at a third of its size, so that it moves as quickly as the weights do.

@@ -89,6 +89,9 @@ class GaussianMixture(Prior):
             raise SettingError(f"clusters must be at least 1, not {clusters}.")
         self.clusters = clusters
 
+    def extra_repr(self) -> str:
+        return f"clusters={self.clusters}"
+
     def build(self, latent_dim: int) -> None:
         super().build(latent_dim)
         self.logits = nn.Parameter(torch.zeros(self.clusters))
