@@ -20,7 +20,7 @@ def gradients(estimator, panel, few_steps):
     """Each step's gradient by parameter, with the parameters held where they start."""
     steps = []
 
-    def record(self, loss, rate, ranks):
+    def record(self, loss, *_, **__):
         names, parameters = zip(*self.ensemble.named_parameters(), strict=True)
         values = torch.autograd.grad(loss, parameters, materialize_grads=True)
         steps.append(dict(zip(names, values, strict=True)))

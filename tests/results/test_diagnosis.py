@@ -42,8 +42,9 @@ def test_treatment_that_follows_the_observed_response_is_not_confounding():
 
 def test_heterogeneity_is_not_invented():
     simulation = cp.simulate.homogeneous(200, 12)
+    assert "no evidence" in diagnosed(simulation)[1]["heterogeneity"].text
     fit, diagnosis = diagnosed(simulation, cp.CDVAE())
-    assert "no evidence" in diagnosis["heterogeneity"].text
+    assert diagnosis["heterogeneity"].numbers["sd"] < 0.08
     assert cp.metrics.rmse(fit.ite(simulation.panel).summary()["mean"], simulation.effect) < 0.09
 
 
