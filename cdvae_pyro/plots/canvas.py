@@ -22,6 +22,8 @@ ARMS = (BLUE, VERMILION)
 #: How a point that the data cannot speak for is drawn.
 UNSUPPORTED: dict[str, Any] = {"marker": "x", "color": GREY, "linestyle": "none"}
 LONGEST_TICK = 24
+#: Artists and their names, for a legend.
+Entries = list[tuple[Any, str]]
 
 
 def one(ax: Axes | None) -> Axes:
@@ -59,15 +61,15 @@ def slanted(names: Iterable[object]) -> dict[str, Any]:
     return {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
 
 
-def legend(ax: Axes, entries: Iterable[tuple[Any, str]], title: str = "") -> None:
+def legend(ax: Axes, entries: Entries, title: str = "") -> None:
     """A legend of artists and their names."""
     handles, names = zip(*entries, strict=True)
     # Names are filled in afterwards, since Matplotlib may drop those that start with "_".
     box = ax.legend(
         handles, ["?"] * len(names), fontsize="small", framealpha=0.85, edgecolor="none"
     )
-    box.set_title(title, {"size": "small"})
-    box.get_title().set_parse_math(False)
+    box.set_title(title)
+    box.get_title().set(fontsize="small", parse_math=False)
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)
 

@@ -93,26 +93,30 @@ def _by_unit(sample: Sample, column: np.ndarray | pd.Categorical) -> np.ndarray 
 
 def _by_number(
     ax: Axes, points: np.ndarray, values: np.ndarray, name: str, missing: str, style: dict[str, Any]
-) -> list[tuple[Any, str]]:
+) -> canvas.Entries:
     known = ~np.isnan(values)
     if known.any():
-        dots = ax.scatter(*points[known].T, c=values[known], cmap="viridis", zorder=1.5, **style)
+        x, y = points[known].T
+        dots = ax.scatter(x, y, c=values[known], cmap="viridis", zorder=1.5, **style)
         ax.figure.colorbar(dots, ax=ax).set_label(name, parse_math=False)
     return _crosses(ax, points[~known], missing)
 
 
 def _by_category(
     ax: Axes, points: np.ndarray, values: pd.Categorical, style: dict[str, Any]
-) -> list[tuple[Any, str]]:
+) -> canvas.Entries:
     codes, names = commonest(values, len(MARKERS))
-    entries: list[tuple[Any, str]] = [
-        (ax.scatter(*points[codes == i].T, c=canvas.PALETTE[i], marker=MARKERS[i], **style), name)
+    entries: canvas.Entries = [
+        (
+            ax.scatter(*points[codes == i].T, color=canvas.PALETTE[i], marker=MARKERS[i], **style),
+            name,
+        )
         for i, name in enumerate(names)
     ]
     return entries + _crosses(ax, points[codes < 0], "blank")
 
 
-def _crosses(ax: Axes, points: np.ndarray, name: str) -> list[tuple[Any, str]]:
+def _crosses(ax: Axes, points: np.ndarray, name: str) -> canvas.Entries:
     if not len(points):
         return []
     return [(ax.plot(*points.T, markersize=4, zorder=1, **canvas.UNSUPPORTED)[0], name)]

@@ -39,7 +39,8 @@ def ranked_effects(fit: Fit, panel: Any, *, prob: float = 0.9, ax: Axes | None =
     mean, _, lower, upper, _ = summarise(means[order], prob).T
     rank, kept = np.arange(1, count + 1), supported[order]
 
-    ax, entries = canvas.one(ax), []
+    ax = canvas.one(ax)
+    entries: canvas.Entries = []
     width, size = np.clip(250 / count, 0.4, 3), np.clip(400 / count, 1.5, 5)
     if kept.any():
         bars = ax.vlines(
@@ -81,7 +82,8 @@ def effect_by_covariate(fit: Fit, panel: Any, covariate: str, *, ax: Axes | None
     effects = fit.ite(sample.panel)
     values, supported = sample.values(effects)
     x, group, names = _groups(column)
-    ax, entries = canvas.one(ax), []
+    ax = canvas.one(ax)
+    entries: canvas.Entries = []
 
     random = np.random.default_rng(0)
     shown = (group >= 0) & (random.permutation(len(x)) < MOST_POINTS)

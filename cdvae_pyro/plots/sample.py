@@ -53,6 +53,8 @@ class Sample:
         """Any column of the table, as numbers or as categories."""
         panel = self.panel
         read = {**panel.covariates, panel.columns.outcome: panel.outcome}
+        if panel.time_kind == "number":
+            read[panel.columns.time] = panel.clock
         if not isinstance(name, str) or (name not in read and name not in panel.frame):
             raise SettingError(
                 f"The panel has no column {name!r}. Its covariates are {list(panel.covariates)}."
@@ -61,7 +63,8 @@ class Sample:
             return read[name]
         values = panel.frame[name].iloc[panel.order]
         if values.dtype.kind in "iuf":
-            return values.to_numpy(float, na_value=np.nan)
+            numbers = values.to_numpy(float, na_value=np.nan)
+            return np.where(np.isfinite(numbers), numbers, np.nan)
         return pd.Categorical(values)
 
     def values(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:

@@ -135,7 +135,7 @@ def _band(ax: Axes, x: np.ndarray, table: pd.DataFrame, colour: str, **style: An
     return area, line
 
 
-def _unsupported(ax: Axes, x: np.ndarray, table: pd.DataFrame) -> list[tuple[Any, str]]:
+def _unsupported(ax: Axes, x: np.ndarray, table: pd.DataFrame) -> canvas.Entries:
     """Cross out the unsupported rows, and return their legend entry if there are any."""
     rows = ~table["supported"].to_numpy()
     if not rows.any():

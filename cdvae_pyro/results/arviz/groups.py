@@ -42,7 +42,7 @@ def to_arviz(fit: Fit, panel: Panel, draws: int, seed: int, log_likelihood: str 
     records = fit.records(panel)
     found = PosteriorDraws.take(fit, records, layout, draws, seed, log_likelihood == "unit")
     prior = prior_draws(fit, records, layout, min(draws, MOST_PRIOR_DRAWS), seed)
-    supported = fit.support.by_row(records, fit.ensemble.propensity).all(1)[layout.rows]
+    supported = fit.support.by_row(records, fit.ensemble.propensity)[layout.rows].all(1)
     legacy = version("arviz").startswith("0.")
     # ArviZ 1 tells counts by their type. Given integers, 0.23's loo_pit runs a spline across rows.
     discrete = fit.encoding.outcome.support in ("count", "binary")
