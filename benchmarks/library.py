@@ -37,6 +37,10 @@ def model(task: Task, estimator: str = "CDVAE", plans: bool = False, **settings:
     return answers
 
 
+def fully_weighted(task: Task) -> Answers:
+    return model(task, weighting=cp.Overlap(spread=np.inf))
+
+
 def forest(task: Task, latents: str | None = None) -> Answers:
     from cdvae_pyro.baselines import CausalForest
 

@@ -64,12 +64,20 @@ METHODS = {
     ),
     **{
         f"weighting_{name}": _ablation(f'`weighting="{name}"`', weighting=name)
-        for name in ("none", "overlap", "inverse", "context")
+        for name in ("none", "inverse", "context")
     },
+    "full_weights": Method(
+        "`weighting=Overlap(spread=inf)`", "ablation", library.fully_weighted, (MAIN_SCENARIO,)
+    ),
     "no_cycle": _ablation('`kl_schedule="constant"`', kl_schedule="constant"),
     "no_latent": _ablation("`latent_dim=0`", latent_dim=0),
     "one_member": _ablation("`members=1`", members=1),
-    "mixture_prior": _ablation('`prior="mixture"`', prior="mixture"),
+    "mixture_prior": Method(
+        '`prior="mixture"`',
+        "ablation",
+        partial(library.model, prior="mixture"),
+        (MAIN_SCENARIO, "autoregressive"),
+    ),
     **{
         f"{name}_{latents}_u": Method(
             f"{label} with the {latents} u",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks import figure
+from benchmarks import calibration, figure, scale
 from benchmarks.methods import METHODS, TABLE_SCENARIOS
 from benchmarks.results import Results
 from benchmarks.targets import targets
@@ -110,9 +110,22 @@ def _ordering(results: Results) -> str:
 def _targets(results: Results) -> str:
     rows = [
         [f"`{t.scenario}`", t.measure, t.bound, f"{t.measured:.3g}".replace("nan", ""), t.verdict]
-        for t in targets(results)
+        for source in (targets, calibration.targets, scale.targets)
+        for t in source(results)
     ]
     return _markdown(["scenario", "measure", "target", "measured", ""], rows)
+
+
+def _scale(results: Results) -> str:
+    header = [f"{units:,} × {periods}" for units, periods in scale.SIZES.values()]
+    header[list(scale.SIZES).index("ragged")] += f", and 1 × {scale.LONG:,}"
+    measures = {f"{key}_seconds": name for key, name in scale.OPERATIONS.items()}
+    measures["ite_megabytes"] = "peak MB up to `ite().summary()`"
+    rows = [
+        [name, *(_mean_and_sd(results.values("scale", size, key), key) for size in scale.SIZES)]
+        for key, name in measures.items()
+    ]
+    return _markdown(["CPU seconds", *header], rows)
 
 
 def sections(results: Results) -> dict[str, str]:
@@ -122,8 +135,10 @@ def sections(results: Results) -> dict[str, str]:
         "targets": _targets(results),
         **{scenario: _scenario(results, scenario) for scenario in TABLE_SCENARIOS},
         "ordering": _ordering(results),
+        "scale": _scale(results),
         "plans": _plans(results),
         "ablations": _table(results, MAIN_SCENARIO, ["cdvae", *_group("ablation")], BOTH),
+        "priors": _table(results, "autoregressive", ["cdvae", "mixture_prior"], BOTH),
         "latents": _table(results, MAIN_SCENARIO, given_latents, dict(list(BOTH.items())[:2])),
     }
 

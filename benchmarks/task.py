@@ -39,21 +39,11 @@ class Answers:
     plan: pd.DataFrame | None = None
 
 
-class Task:
-    """Units to fit, new units to score, and a record of what was measured on the way."""
+class Meter:
+    """CPU seconds and peak memory, by stage."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell, self.seed = cell, cell.seed
-        name = MAIN_SCENARIO if cell.scenario in RESIZED else cell.scenario
-        size = (QUICK_UNITS, QUICK_PERIODS) if cell.quick else RESIZED.get(cell.scenario, ())
-        self.train = simulate.SCENARIOS[name](*size, seed=cell.seed)
-        self.test = self.train.new_units(QUICK_UNITS if cell.quick else 500)
-        self.wants_plan = cell.scenario == MAIN_SCENARIO
+    def __init__(self) -> None:
         self.measured: dict[str, Any] = {}
-
-    def chosen_before(self) -> Any:
-        """The settings that this method's search chose on seed 0, for other seeds to reuse."""
-        return replace(self.cell, seed=0).read().get("chosen") if self.seed else None
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -64,6 +54,23 @@ class Task:
         self.measured[key] = self.measured.get(key, 0) + time.process_time() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self.measured[f"{stage}_megabytes"] = peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+class Task(Meter):
+    """Units to fit, new units to score, and a record of what was measured on the way."""
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__()
+        self.cell, self.seed = cell, cell.seed
+        name = MAIN_SCENARIO if cell.scenario in RESIZED else cell.scenario
+        size = (QUICK_UNITS, QUICK_PERIODS) if cell.quick else RESIZED.get(cell.scenario, ())
+        self.train = simulate.SCENARIOS[name](*size, seed=cell.seed)
+        self.test = self.train.new_units(QUICK_UNITS if cell.quick else 500)
+        self.wants_plan = cell.scenario == MAIN_SCENARIO
+
+    def chosen_before(self) -> Any:
+        """The settings that this method's search chose on seed 0, for other seeds to reuse."""
+        return replace(self.cell, seed=0).read().get("chosen") if self.seed else None
 
 
 def summarise(draws: np.ndarray) -> pd.DataFrame:

@@ -92,12 +92,13 @@ class LogNormal(Likelihood):
     predictors = ("log_scale",)
 
     def distribution(self, eta: Tensor, log_scale: Tensor) -> TorchDistribution:
-        return dist.LogNormal(eta, log_scale.exp(), validate_args=False)
+        # The mean is exp(η + σ²/2), which a wider σ would take beyond float32.
+        return dist.LogNormal(_bounded(eta), log_scale.clamp(max=2).exp(), validate_args=False)
 
     def conjugate(self, outcome: Tensor, **predictors: Tensor) -> tuple[Tensor, Tensor] | None:
         if type(self).distribution is not LogNormal.distribution:
             return None
-        return outcome.log(), (-2 * predictors["log_scale"]).exp()
+        return outcome.log(), (-2 * predictors["log_scale"].clamp(max=2)).exp()
 
 
 class Gamma(Likelihood):
@@ -169,7 +170,8 @@ def check_family(family: Likelihood) -> None:
         family.distribution(eta, **predictors)
     except (TypeError, NotImplementedError) as error:
         raise SettingError(
-            f"{name} needs a distribution() that takes eta and the predictors {family.predictors}: {error}"
+            f"{name} needs a distribution() that takes eta and the predictors "
+            f"{family.predictors}: {error}"
         ) from error
     try:
         finite = bool(family.mean(eta, **predictors).isfinite().all())

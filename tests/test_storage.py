@@ -121,7 +121,7 @@ def test_a_new_process_gives_identical_draws(frame, tmp_path):
             weighting=cp.Overlap(spread=math.inf),
             kl_schedule=cp.Cyclical(cycles=2),
         ),
-        "drifting": cp.CDVAE(members=2, latent=cp.Drifting((0.9, 0.5))),
+        "drifting": cp.CDVAE(members=2, latent=cp.Drifting((0.9, 0.7))),
         "no_latent": cp.CDVAE(members=1, latent_dim=0),
         "mixed": cp.MixedEffects("poisson", 2, random_slopes=["x1"], priors=cp.Priors(effect=1)),
     }

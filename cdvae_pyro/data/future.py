@@ -12,6 +12,7 @@ from cdvae_pyro.data.cells import spell
 from cdvae_pyro.data.clock import COUNTED, in_days
 from cdvae_pyro.data.dates import MONTHS, month_number, names_a_day
 
+_MONTH, _DAY = np.timedelta64(1, "M"), np.timedelta64(1, "D")
 _DAYS_IN_MONTH = 365.25 / 12
 _SECONDS_IN_DAY = 86_400
 
@@ -58,11 +59,11 @@ def _dates_after(
     drifts = ((start.day != previous.day) & ~month_ends).any() and not (gaps % step).any()
     months = round(step / _DAYS_IN_MONTH)
     if months and abs(step - months * _DAYS_IN_MONTH) <= 2.5 and not drifts:
-        month = start.to_numpy().astype("datetime64[M]")[:, None] + months * steps
+        month = start.to_numpy().astype("datetime64[M]")[:, None] + months * steps * _MONTH
         first_day = month.astype("datetime64[D]")
-        length = ((month + 1).astype("datetime64[D]") - first_day).astype(int)
+        length = ((month + _MONTH).astype("datetime64[D]") - first_day).astype(int)
         day = np.minimum(np.where(month_ends, 31, start.day)[:, None], length)
-        dates = first_day + (day - 1) + (start - start.normalize()).to_numpy()[:, None]
+        dates = first_day + (day - 1) * _DAY + (start - start.normalize()).to_numpy()[:, None]
     else:
         if step > 0.9 and (start == start.normalize()).all():
             step = round(step)

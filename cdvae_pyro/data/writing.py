@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import os
-import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +14,7 @@ import pyarrow.compute
 import pyarrow.csv
 from pandas.api import types
 
+from cdvae_pyro.atomic import written_whole
 from cdvae_pyro.errors import SettingError, StorageError
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -43,21 +43,14 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     suffix = path.suffix.lower()
     if suffix not in (*_SEPARATORS, ".parquet"):
         raise SettingError(f"{str(path)!r} must end in .csv, .tsv or .parquet.")
-    try:
-        # A file in a private folder gets the usual permissions; a temporary file would not.
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-            draft = Path(folder) / "table"
-            with draft.open("wb") as file:
-                if suffix == ".parquet":
-                    _write_parquet(frame, file)
-                else:
-                    _write_delimited(frame, file, _SEPARATORS[suffix])
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except (OSError, ValueError, pa.ArrowException) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise StorageError(f"{str(path)!r} cannot be written: {cause}.") from error
+    with written_whole(path) as file:
+        try:
+            if suffix == ".parquet":
+                _write_parquet(frame, file)
+            else:
+                _write_delimited(frame, file, _SEPARATORS[suffix])
+        except (ValueError, pa.ArrowException) as error:
+            raise StorageError(f"{str(path)!r} cannot be written: {error}.") from error
 
 
 def _write_parquet(frame: pd.DataFrame, file: BinaryIO) -> None:

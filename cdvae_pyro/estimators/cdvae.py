@@ -53,6 +53,7 @@ class CDVAE(Estimator):
     latent : {"static", "drifting"} or Drifting
         Whether a unit's u is fixed or follows an autoregression.
     prior : {"normal", "mixture"} or Prior
+        A learned mixture is a little more accurate where units cluster, and less well calibrated.
     weighting : {"overlap", "inverse", "context", "none"} or Weighting
     kl_schedule : {"cyclical", "monotone", "constant"} or callable
         A callable maps progress through the annealing phase, from 0 to 1, to β.
@@ -81,6 +82,10 @@ class CDVAE(Estimator):
         latent, prior, _, encoder = self._parts()
         if latent.drifts and (encoder is not None or type(prior) is not StandardNormal):
             raise SettingError('A drifting latent needs guide="evidence" and prior="normal".')
+        if self.latent_dim == 0 and encoder is not None:
+            raise SettingError(
+                'With latent_dim=0 there is nothing to encode; use guide="evidence".'
+            )
         super().__post_init__()
 
     def lags(self) -> int:

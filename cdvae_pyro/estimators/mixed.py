@@ -53,7 +53,7 @@ class MixedEffects(Estimator):
 
     _: KW_ONLY
     random_slopes: Sequence[str] | None = None
-    priors: Priors = Priors()
+    priors: Priors = Priors()  # noqa: RUF009 (frozen, so safe to share)
 
     def __post_init__(self) -> None:
         if not isinstance(self.priors, Priors):

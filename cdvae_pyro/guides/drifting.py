@@ -32,7 +32,9 @@ class DriftingPosterior(TorchDistribution):
         self._precision, self._shift = (part.to(loadings.dtype) for part in messages)
         self._filter = Filter(loadings, self._precision, loadings.new_ones(1), decay)
         self._run = self._filter.run(self._shift[..., None])
-        super().__init__((*loadings.shape[:-2], 1), loadings.shape[-2:], validate_args=False)
+        super().__init__(
+            torch.Size([*loadings.shape[:-2], 1]), loadings.shape[-2:], validate_args=False
+        )
 
     def rsample(self, sample_shape: torch.Size | tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
         path = self._prior.rsample(sample_shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -30,7 +31,7 @@ class Encoder(nn.Module):
     --------
     >>> class Pooling(Encoder):
     ...     def build(self, inputs, latent_dim):
-    ...         self.row = nn.Sequential(nn.Linear(inputs, 32), nn.SiLU(), nn.Linear(32, latent_dim))
+    ...         self.row = nn.Sequential(nn.Linear(inputs, 9), nn.SiLU(), nn.Linear(9, latent_dim))
     ...
     ...     def forward(self, rows, mask):
     ...         count = 1 + mask.sum(1, keepdim=True)
@@ -126,7 +127,7 @@ class EncoderGuide(AmortisedGuide):
     def __init__(self, model: OutcomeModel, features: Features, encoder: Encoder) -> None:
         super().__init__(model)
         self.reads = latest_inputs(features)
-        self.encoders = PerMember.built(
+        self.encoders: Any = PerMember.built(
             encoder, model.members, len(self.reads) + 3, model.latent_dim
         )
 

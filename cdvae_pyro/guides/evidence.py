@@ -124,7 +124,7 @@ class EvidenceBelief:
         return (within + (weights[..., None, :] * apart) @ apart.mT)[None]
 
     def residual(self) -> Tensor:
-        """Each row's shift once the unit's likeliest prior mean is taken out, ``(unit, time, 1)``."""
+        """Each row's shift without the unit's expected component mean, ``(unit, time, 1)``."""
         if not self._centres.any():
             return self.shift
         centre = self._components[1][:, -1:] @ self._centres.T

@@ -77,7 +77,9 @@ class Filter:
 
     def run(self, shifts: Tensor) -> Pass:
         """Filter ``(..., time, column)`` shifts."""
-        mean = self.gains[0].new_zeros(*self.gains[0].shape[:-1], shifts.shape[-1])
+        mean = self.gains[0].new_zeros(
+            *shifts.shape[:-2], self.gains[0].shape[-2], shifts.shape[-1]
+        )
         result = Pass([], [])
         for t, shift in enumerate(shifts.to(mean.dtype).unsqueeze(-2).unbind(-3)):
             if self.decays is not None:
@@ -112,10 +114,10 @@ class Filter:
         return self.filtered(run) + covariances @ torch.stack(adjoints[::-1], -3)
 
     def whitened(self, columns: Tensor) -> Tensor:
-        """W with WᵀW = XᵀV⁻¹X, for X given as ``precision * X`` and V the rows' joint covariance."""
+        """From ``precision * X``, a W with WᵀW = XᵀV⁻¹X, where V is the rows' joint covariance."""
         variance = self.precision * (1 + self.precision * self.spread)
         innovations = torch.cat(self.run(columns).innovations, -2)
-        return innovations * torch.where(variance > 0, variance.rsqrt(), 0)
+        return innovations.mul_(torch.where(variance > 0, variance.rsqrt(), 0))
 
 
 def messages_from_the_past(

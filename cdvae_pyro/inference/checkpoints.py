@@ -32,10 +32,10 @@ class Checkpoint:
         self.path, self.trainer = Path(path), trainer
         settings = re.sub(r" at 0x\w+", "", settings)  # a function's address differs between runs
         digest = hashlib.blake2b(f"{settings} {trainer.seed}".encode())
-        digest.update(trainer.records.panel.keys)
+        digest.update(trainer.records.panel.keys.data)
         for values in vars(trainer.records).values():
             if isinstance(values, torch.Tensor):
-                digest.update(values.flatten().numpy())
+                digest.update(values.flatten().numpy().data)
         self.fingerprint = digest.hexdigest()
 
     def restore(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,9 @@ from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.models.layers import FLAT_VARIANCE
 
 #: About how many numbers a chunk's design holds.
-DESIGN_SIZE = 8_000_000
+DESIGN_SIZE = 2_000_000
+#: A larger panel's posterior is that of a sample this size, which is already far narrower than u's.
+MOST_ROWS = 1_000_000
 #: Multiples of the learned prior variances among which held-out units choose.
 LOOSENESS = (1.0, 0.3, 0.1, 3.0, 10.0)
 #: The least prior variance of an effect's weight, as a share of its sampling variance, and a cap.
@@ -106,14 +109,19 @@ def _quadratics(
     members, size = weights.shape
     grams = weights.new_zeros(2, members, size + 1, size + 1)
     folds, views = ensemble.folds(records.panel), ensemble.views()
-    for units in ranks.share(list(records.chunks(DESIGN_SIZE // size))):
+    for units in ranks.share(list(records.chunks(DESIGN_SIZE // size, records.sample(MOST_ROWS)))):
+        units = units[np.argsort(folds[units], kind="stable")]
         batch = records.batch(units).to(weights.device)
         for member, view in enumerate(views):
             whitened = _whitened(view, batch)
-            held = torch.from_numpy(folds[units] == member).to(weights.device)
-            for gram, chosen in zip(grams[:, member], (~held, held), strict=True):
-                rows = whitened[chosen].flatten(0, 1)
-                gram += rows.T @ rows
+            start, stop = np.searchsorted(folds[units], [member, member + 1])
+            for side, part in (
+                (0, whitened[:start]),
+                (1, whitened[start:stop]),
+                (0, whitened[stop:]),
+            ):
+                rows = part.flatten(0, 1)
+                grams[side, member] += rows.T @ rows
     ranks.add(grams)
     return Quadratic.of(grams[0]), Quadratic.of(grams[1])
 

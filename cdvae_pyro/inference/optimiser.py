@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,11 @@ USUAL_THRESHOLD, MOST_THRESHOLD = 2.0, 10.0
 
 
 def _shrunk_layers(ensemble: Ensemble) -> list[Dense]:
-    return [m for m in ensemble.modules() if isinstance(m, Dense) and m.prior_variance is None]
+    return [
+        m
+        for m in ensemble.modules()
+        if isinstance(m, Dense) and m.prior_variance is None and m.weight.numel()
+    ]
 
 
 class Estimate(nn.Module):
@@ -37,8 +42,8 @@ class Estimate(nn.Module):
 
     def prior_variance(self, layer: Dense) -> Tensor:
         """The variance of each of a layer's weights."""
-        if layer.prior_variance is not None:
-            return torch.full_like(layer.weight, layer.prior_variance)
+        if layer not in _shrunk_layers(self.ensemble):
+            return torch.full_like(layer.weight, layer.prior_variance or 1.0)
         return self.shrinkages[_shrunk_layers(self.ensemble).index(layer)].get_buffer("variance")
 
     def take(self, other: Estimate, *, propensity: bool) -> None:
@@ -96,7 +101,7 @@ class Optimiser(nn.Module):
         position = {parameter: index for index, parameter in enumerate(moving)}
         shrinkages = zip(_shrunk_layers(ensemble), self.estimate.shrinkages, strict=True)
         on_outcomes = set(ensemble.model.modules())
-        self._shrunk = [
+        self._shrunk: list[tuple[int, Any, bool]] = [
             (position[layer.weight], s, layer in on_outcomes) for layer, s in shrinkages
         ]
 

@@ -56,7 +56,7 @@ class CDVAEModel(OutcomeModel):
         """Draw weights such that each output varies by about half the outcome's one-step error."""
         super().draw_parameters()
         for layer in self.decoder.modules():
-            if isinstance(layer, Dense) and not layer.tied:
+            if isinstance(layer, Dense) and not layer.tied and layer.weight.numel():
                 layer.weight.normal_(std=0.35 / layer.weight.shape[1] ** 0.5)
         self.decoder.skip.weight[:, 0].normal_(std=0.35)
 

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from cdvae_pyro.data.tensors.batch import Batch
 from cdvae_pyro.data.tensors.encoding import Encoding
 from cdvae_pyro.models.heads import Decoded, Heads
-from cdvae_pyro.models.layers import CalendarTerm, Column, Dense
+from cdvae_pyro.models.layers import CalendarTerm, Column, Curves, Dense
 from cdvae_pyro.models.members import PerMember
 from cdvae_pyro.models.representations import Perceptron, Recurrence, latest_inputs
 
 WIDTHS = (32, 24)
+#: With more continuous inputs than this, none has a curve of its own.
+MOST_CURVES = 40
 #: How far the history, or the treatment, may move the log of the noise's scale. Unbounded, it
 #: would run to zero on rows that repeat their last outcome, and these would decide everything.
 NOISE_RANGE = 1.5
@@ -69,6 +71,8 @@ class Decoder(nn.Module):
         self.outputs = outputs = 1 + self.linear_dim + len(predictors)
         self.skip = Dense(members, families, 2 * outputs)
         self.readout = Dense(members, ["hidden"] * width, 2 * outputs, gain=0.1)
+        curved = features.continuous if len(features.continuous) <= MOST_CURVES else ()
+        self.curves = Curves(members, curved, 2)
         self.calendar = CalendarTerm(members, encoding.calendar.periods)
 
         # The intercepts are never shrunk: the average effect must not be pulled toward 0.
@@ -84,11 +88,16 @@ class Decoder(nn.Module):
         hidden, state = self.representation(inputs, state)
         baseline, effect = (self.skip(inputs) + self.readout(hidden)).chunk(2, -1)
         calendar = self.calendar.at(batch.period, batch.trend)
+        bumps = self.curves.basis(batch.inputs)
+        level_curve, effect_curve = self.curves(bumps).unbind(-1)
 
         on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
         baseline = baseline * torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
-        baseline[..., 0] += batch.anchor + batch.log_exposure + self.spread * calendar
+        baseline[..., 0] += (
+            batch.anchor + batch.log_exposure + self.spread * (calendar + level_curve)
+        )
         effect = effect * torch.where(on_eta, self.spread, 1)
+        effect[..., 0] += self.spread * effect_curve
         if "log_scale" in self.predictors:
             column = self.outputs - len(self.predictors) + self.predictors.index("log_scale")
             level = self.skip.weight[:, :1, column, None]
@@ -97,10 +106,17 @@ class Decoder(nn.Module):
             effect[..., column] = _bounded(effect[..., column].clone())
 
         def basis() -> tuple[Tensor, Tensor]:
-            design = torch.cat([inputs.expand(len(hidden), -1, -1, -1), hidden], -1)
-            periods = self.calendar.basis(batch.period, batch.trend).expand(len(hidden), -1, -1, -1)
-            scaled = torch.cat([batch.spread[..., None] * design, self.spread * periods], -1)
-            return scaled, self.spread * design
+            def joined(*parts: Tensor) -> Tensor:
+                return torch.cat([part.expand(len(hidden), -1, -1, -1) for part in parts], -1)
+
+            effect_basis = joined(inputs, hidden, bumps).mul_(self.spread)
+            baseline_basis = joined(
+                effect_basis, self.spread * self.calendar.basis(batch.period, batch.trend)
+            )
+            baseline_basis[..., : inputs.shape[-1] + hidden.shape[-1]] *= (
+                batch.spread[..., None] / self.spread
+            )
+            return baseline_basis, effect_basis
 
         def curve(treatment: Tensor, latent: Tensor) -> Tensor:
             untreated, treated = self._run_heads(hidden, latent).unbind(-1)
@@ -125,8 +141,11 @@ class Decoder(nn.Module):
 
     def last_layer(self) -> tuple[list[Column], list[Column]]:
         """The weights that the offsets of the baseline and of the effect are linear in."""
-        baseline = [Column(self.skip, 0), Column(self.readout, 0), Column(self.calendar, 0)]
-        return baseline, [Column(self.skip, self.outputs), Column(self.readout, self.outputs)]
+        baseline = [
+            Column(layer, 0) for layer in (self.skip, self.readout, self.curves, self.calendar)
+        ]
+        effect = [Column(self.skip, self.outputs), Column(self.readout, self.outputs)]
+        return baseline, [*effect, Column(self.curves, 1)]
 
     def _inputs(self, batch: Batch) -> Tensor:
         return batch.inputs.flatten(0, 1).index_select(1, self.reads).unflatten(0, batch.shape)

@@ -17,8 +17,8 @@ from cdvae_pyro.data.tensors.records import Records
 SAMPLE_ROWS = 60_000
 #: A numeric covariate with at most this many values is kept to them.
 FEW_VALUES = 12
-#: The ridge penalty that pulls each covariate toward staying as it is.
-RIDGE = 0.1
+#: The least ridge penalty, which pulls each covariate toward staying as it is.
+RIDGE, RIDGE_ROUNDS = 4.0, 8
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class Dynamics:
-    """A Bayesian linear regression of each covariate's next change on the row before.
+    """A ridge regression of each covariate's next change on the row before.
 
     It is closed-form and fitted on a bounded sample, so it adds next to nothing to a fit.
     Covariates that never change within a unit are left out, and stay fixed. Indicators follow
@@ -70,8 +70,8 @@ class Dynamics:
         The positions of the columns that change.
     weights : ``(term, changing)``
     weight_root, noise_root
-        Roots of the two covariances of the weights' matrix-normal posterior. The second is also
-        that of the noise.
+        Roots of the two covariances of the weights' matrix-normal sampling distribution, in which
+        a term that never varied has no spread. The second is also that of the noise.
     domains
         One for each covariate, and None for a categorical or fixed one.
     """
@@ -105,13 +105,6 @@ class Dynamics:
         if chosen.sum() > 5 * design.shape[1]:
             design, change = design[chosen], change[chosen]
 
-        design, targets = design.double(), change[:, columns].double()
-        identity = torch.eye(design.shape[1], dtype=torch.float64)
-        factor = torch.linalg.cholesky(design.T @ design + RIDGE * identity)
-        weights = torch.cholesky_solve(design.T @ targets, factor)
-        errors = targets - design @ weights
-        freedom = max(len(design) - design.shape[1], len(design) / 4, 1)
-        sizes, axes = torch.linalg.eigh(errors.T @ errors / freedom)
         domains = tuple(
             Domain.learn(values[~np.isnan(values)], change[:, span.start])
             if covariate.varies and covariate.levels is None
@@ -120,24 +113,23 @@ class Dynamics:
                 spans, records.panel.covariates.values(), strict=True
             )
         )
-        weight_root = torch.linalg.solve_triangular(factor.T, identity, upper=True)
-        noise_root = (axes * sizes.clamp(min=0).sqrt()) @ axes.T
+        weights, weight_root, noise_root = _regression(design.double(), change[:, columns].double())
         return cls(columns, weights.float(), weight_root.float(), noise_root.float(), domains)
 
     @staticmethod
     def terms(batch: Batch, encoding: Encoding) -> Tensor:
         """A row's history, treatment and outcome, and the treatment times each covariate."""
-        contrast = torch.where(batch.assigned, batch.treatment - encoding.treated_share, 0)[
-            ..., None
-        ]
+        contrast = (batch.assigned * (batch.treatment - encoding.treated_share))[..., None]
         signal = encoding.signal(batch.outcome, batch.log_exposure)
         surprise = (signal - batch.anchor) / encoding.outcome.spread
         surprise = torch.where(batch.observed, surprise, 0)[..., None]
         interacting = batch.inputs[..., encoding.features.positions("constant", "covariates")]
-        return torch.cat([batch.inputs, surprise, contrast * interacting], -1)
+        # Where a row stands in its record would only be extrapolated: a plan runs past the end.
+        past = [i for i, family in enumerate(encoding.features.families) if family != "position"]
+        return torch.cat([batch.inputs[..., past], surprise, contrast * interacting], -1)
 
     def draw_weights(self, draws: int) -> Tensor:
-        """Posterior draws of the weights, ``(draw, term, changing)``."""
+        """Draws of the weights, ``(draw, term, changing)``."""
         return (
             self.weights
             + self.weight_root @ torch.randn(draws, *self.weights.shape) @ self.noise_root
@@ -171,6 +163,33 @@ class Dynamics:
                 value = domain.nearest(covariate.raw(source[:, span])[:, 0], chance)
                 result[:, span] = covariate.scaled(value[:, None])
         return result
+
+
+def _regression(design: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Adaptive ridge: the weights, and the roots of their two covariances.
+
+    A term is shrunk away unless it explains something of some covariate. The first is the
+    constant, which is never shrunk.
+    """
+    gram, cross, squares = design.T @ design, design.T @ targets, targets.T @ targets
+    freedom = max(len(design) - design.shape[1], len(design) / 4, 1)
+    penalty = torch.full_like(gram[0], RIDGE)
+    for _ in range(RIDGE_ROUNDS):
+        penalty[0] = 1e-6
+        inverse = torch.linalg.inv(gram + penalty.diag())
+        weights = inverse @ cross
+        noise = (
+            squares - weights.T @ cross - cross.T @ weights + weights.T @ gram @ weights
+        ) / freedom
+        if weights.numel():
+            size = (weights**2 / noise.diagonal().clamp(min=1e-8)).amax(1)
+            penalty = (2 / size.clamp(min=1e-9)).clamp(min=RIDGE)
+    return weights, inverse @ _root(gram), _root(noise)
+
+
+def _root(matrix: Tensor) -> Tensor:
+    sizes, axes = torch.linalg.eigh(matrix)
+    return (axes * sizes.clamp(min=0).sqrt()) @ axes.T
 
 
 def _category(covariate: Covariate, expected: Tensor, uniform: Tensor) -> Tensor:

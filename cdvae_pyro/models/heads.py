@@ -50,7 +50,13 @@ def inner(loadings: Tensor, latent: Tensor) -> Tensor:
     """The dot product over the last dimension, with the others broadcast."""
     if latent.shape[:-2] == loadings.shape[:-2]:
         return (loadings * latent).sum(-1)
-    return torch.einsum("...k,...k->...", loadings, latent)  # a matrix product over the draws
+    # With draws in place of members, that product would be too large to form.
+    if latent.shape[-2] == 1 or not latent.shape[-1]:
+        return torch.einsum("...k,...k->...", loadings, latent)  # a matrix product over the draws
+    total = latent[..., 0] * loadings[..., 0]
+    for k in range(1, latent.shape[-1]):
+        total.addcmul_(latent[..., k], loadings[..., k])
+    return total
 
 
 @dataclass(frozen=True)

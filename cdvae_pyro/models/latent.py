@@ -46,27 +46,28 @@ class Drifting(Static):
     """
 
     drifts = True
-    #: The least that 1 − ρ can be, which keeps the density proper.
-    SLOWEST_RATE = 1e-4
+    #: The range of −log ρ. The floor keeps the density proper. The ceiling, ρ = 0.6, keeps a
+    #: dimension from turning into noise, which would pass for an effect that changes in each row.
+    SLOWEST_RATE, FASTEST_RATE = 1e-4, 0.52
 
     def __init__(self, persistence: tuple[float, float] = (0.99, 0.9)) -> None:
         super().__init__()
-        if not all(0 < value < 1 for value in persistence):
-            raise SettingError(f"persistence must lie between 0 and 1, not {persistence}.")
+        if not all(0.6 <= value < 1 for value in persistence):
+            raise SettingError(f"persistence must lie from 0.6 to below 1, not {persistence}.")
         self.persistence = persistence
 
     def extra_repr(self) -> str:
         return f"persistence={self.persistence}"
 
     def build(self, latent_dim: int) -> None:
-        slow, fast = torch.tensor(self.persistence).log().neg().log().tolist()
+        slow, fast = (-torch.tensor(self.persistence).log() / self.FASTEST_RATE).logit().tolist()
         # Stored at a third of its size, so that it moves as quickly as the weights do.
-        self.log_rate = nn.Parameter(torch.linspace(slow, fast, latent_dim) / 3)
+        self.speed = nn.Parameter(torch.linspace(slow, fast, latent_dim) / 3)
 
     @property
     def rate(self) -> Tensor:
         """−log ρ."""
-        return (3 * self.log_rate).exp() + self.SLOWEST_RATE
+        return self.SLOWEST_RATE + self.FASTEST_RATE * (3 * self.speed).sigmoid()
 
     def decay(self, elapsed: Tensor) -> Tensor:
         # Nothing precedes the first row, so its u is a fresh draw from the stationary law.

@@ -50,8 +50,10 @@ class Dense(nn.Module):
         super().__init__()
         inputs, labels = len(families), list(dict.fromkeys(families))
         self.tied = tied
-        self.weight = nn.Parameter(torch.randn(members, inputs, outputs) * gain / inputs**0.5)
-        family = torch.tensor([labels.index(label) for label in families])
+        self.weight = nn.Parameter(
+            torch.randn(members, inputs, outputs) * gain / max(inputs, 1) ** 0.5
+        )
+        family = torch.tensor([labels.index(label) for label in families], dtype=torch.long)
         self.register_buffer("family", family, persistent=False)
         self.register_buffer("flat", torch.zeros(inputs, outputs, dtype=torch.bool), False)
 
@@ -71,6 +73,30 @@ class Column(NamedTuple):
 
     layer: Dense
     output: int
+
+
+class Curves(Dense):
+    """A smooth function of each of some standardised inputs, added up.
+
+    A small network is slow to find a sharp bend or a wave along one input. These bumps are there
+    from the start, and each input's are shrunk together.
+    """
+
+    KNOTS = (-1.6, -0.8, 0.0, 0.8, 1.6)
+    reads: Tensor
+    knots: Tensor
+
+    def __init__(self, members: int, reads: Sequence[int], outputs: int) -> None:
+        super().__init__(members, [str(i) for _ in self.KNOTS for i in reads], outputs)
+        self.register_buffer("reads", torch.tensor(reads, dtype=torch.long), persistent=False)
+        self.register_buffer("knots", torch.tensor(self.KNOTS)[:, None, None], persistent=False)
+
+    def basis(self, inputs: Tensor) -> Tensor:
+        """The bumps, less their mean under a standard normal, ``(unit, time, bump)``."""
+        distance = inputs.flatten(0, 1).T.index_select(0, self.reads) - self.knots
+        mean = (-(self.knots**2) / 2.5).exp() / 5**0.5
+        bumps = distance.square_().clamp_(max=16).mul_(-2).exp_().sub_(mean).mul_(3)
+        return bumps.flatten(0, 1).T.unflatten(0, inputs.shape[:2])
 
 
 class CalendarTerm(Dense):

@@ -69,7 +69,7 @@ class OutcomeModel(nn.Module):
     def observe(self, batch: Batch, arm: Arm, latent: Tensor) -> Tensor:
         """The site ``y``, for all periods at once. Blank rows and padding are masked."""
         eta = arm.eta(self.latent.by_row(latent))
-        with self.plates(time=batch.shape[1]), pyro.poutine.mask(mask=batch.observed):
+        with self.plates(time=batch.shape[1]), pyro.poutine.mask(mask=batch.observed):  # type: ignore[call-overload]
             outcome = self.likelihood.distribution(eta, **arm.predictors)
             return pyro.sample("y", outcome, obs=batch.outcome)
 

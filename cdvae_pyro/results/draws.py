@@ -38,7 +38,7 @@ def row_labels(panel: Panel) -> pd.DataFrame:
 def summarise(
     values: np.ndarray, prob: float, shift: float = 0.0, scale: float = 1.0
 ) -> np.ndarray:
-    """The :data:`STATISTICS` of ``shift + scale * values``, from ``(row, draw)`` to ``(row, 5)``."""
+    """The :data:`STATISTICS` of ``shift + scale * values`` for ``(row, draw)`` values."""
     ordered, count = np.sort(values, axis=1), values.shape[1]
 
     def quantile(level: float) -> np.ndarray:

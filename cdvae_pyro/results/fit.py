@@ -223,7 +223,7 @@ class Fit:
         records = self.records(panel)
         groups = None if by is None else grouping(records.panel, by)
         scores = Scores.gather(records, self.held_out(records))
-        supported = self.support.by_row(records, self.ensemble.propensity).all(1)
+        supported = self.support.by_row(records, self.ensemble.propensity).min(1)
         scale = self.encoding.outcome.scale
         return average_table(
             records.panel, scores, supported, scale, target=target, groups=groups, prob=prob
@@ -299,7 +299,7 @@ class Fit:
         return coefficient_table(model, None if self.samples else self.roots, self.encoding, prob)
 
     def diagnose(self, panel: Any, seed: int = 0) -> Diagnosis:
-        """Check overlap, balance, confounding, calibration, heterogeneity, drift and convergence."""
+        """Check overlap, confounding, calibration, heterogeneity and more, on held-out units."""
         check_seed(seed)
         return self.diagnosis_of(self.records(panel), DIAGNOSIS_ROWS, seed)
 
@@ -344,7 +344,10 @@ class Fit:
         method = f"{len(self.history):,} steps ({run.stopped})" + ", then NUTS" * bool(self.samples)
         lines = [
             f"Fit of {self.estimator!r}",
-            f"  effect of {columns.treatment} on {columns.outcome}, with {len(columns.covariates)} covariates",
+            f"  effect of {columns.treatment} on {columns.outcome}, "
+            f"adjusted for {', '.join([*columns.covariates[:8], 'the past'])}"
+            + " and more"
+            * (len(columns.covariates) > 8),
             f"  {run.units:,} units, {run.rows:,} rows; {self.model.members} members, {method}",
         ]
         return "\n".join([*lines, *map(str, run.serious)])
@@ -367,7 +370,7 @@ class Fit:
         check_choice("given", given, ("all", "past"))
         _check_draws(draws, seed)
         arms = self.support.by_row(records, self.ensemble.propensity)
-        supported = arms.all(1)
+        supported = arms.min(1)
         if arm is not None:
             supported = np.where(
                 np.isnan(arm), arms.any(1), np.where(arm == 1, arms[:, 1], arms[:, 0])

@@ -74,4 +74,5 @@ class Latents:
 
     def __repr__(self) -> str:
         rows, size, draws = self.values.shape
-        return f"Latents({draws:,} draws × {rows:,} {'rows' if 'time' in self.rows else 'units'} × {size} dimensions)"
+        kind = "rows" if "time" in self.rows else "units"
+        return f"Latents({draws:,} draws × {rows:,} {kind} × {size} dimensions)"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from cdvae_pyro.results.arguments import check_whole
 #: From a frame with one row per simulated path to a treatment for each.
 Rule = Callable[[pd.DataFrame], ArrayLike]
 #: One sequence for all units, one for each unit, or a rule.
-Plan = ArrayLike | pd.DataFrame | Mapping[Any, ArrayLike] | Rule
+Plan: TypeAlias = ArrayLike | pd.DataFrame | Mapping[Any, ArrayLike] | Rule
 
 MOST_STEPS = 1000
 
@@ -58,7 +58,9 @@ class Schedule:
         tables = {n: _by_unit(n, plan, panel) for n, plan in plans.items() if not callable(plan)}
         given = {name: _by_unit(f"known[{name!r}]", v, panel) for name, v in (known or {}).items()}
         horizon = _horizon([*tables.items(), *given.items()], horizon)
-        read = [p if callable(p) else treatments(n, tables[n]) for n, p in plans.items()]
+        read: list[Tensor | Rule] = [
+            p if callable(p) else treatments(n, tables[n]) for n, p in plans.items()
+        ]
 
         exposure = given.pop(encoding.columns.exposure, None)  # type: ignore[arg-type]
         log_exposure = None

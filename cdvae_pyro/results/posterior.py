@@ -139,7 +139,7 @@ class Posterior:
         seed: int,
         quantity: Callable[[Drawn], Tensor],
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Chunks of a ``(draw, unit, time)`` quantity: positions in the input, and ``(row, draw)``."""
+        """A ``(draw, unit, time)`` quantity in chunks of input positions and their draws."""
         for units in records.chunks(max(CHUNK_VALUES // draws, 1)):
             rows, present = records.rows(units)
             values = torch.empty(*rows.shape, draws)

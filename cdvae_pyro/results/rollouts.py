@@ -53,7 +53,7 @@ class Rollout:
     def effect(self, name: str) -> Draws:
         """The expected outcome under the first plan minus that under the second."""
         pairs, supported = self._simulate(COPIES)
-        pairs *= self.records.encoding.outcome.scale
+        pairs = pairs.astype(np.float64) * self.records.encoding.outcome.scale
         return self._result(name, _expectation(pairs), _expectation(pairs.cumsum(2)), supported)
 
     @cached_property
@@ -72,7 +72,7 @@ class Rollout:
     def _simulate(self, copies: int) -> tuple[np.ndarray, np.ndarray]:
         """Values ``(pair, unit, step, draw)``, and whether each ``(unit, step)`` is supported."""
         panel, horizon = self.records.panel, self.schedule.horizon
-        check_size(4 * panel.n_units * horizon, self.draws, "Ask for fewer draws, units or steps.")
+        check_size(10 * panel.n_units * horizon, self.draws, "Ask for fewer draws, units or steps.")
         values = np.empty((max(copies // 2, 1), panel.n_units, horizon, self.draws), np.float32)
         within = np.zeros((len(self.schedule.plans), panel.n_units, horizon))
         per_unit = copies * -(-self.draws // len(self.posterior.members))
@@ -91,7 +91,7 @@ class Rollout:
                     within[:, units] += (
                         np.stack([run[1] for run in runs]) * len(result) / self.draws
                     )
-        return values, (within >= LEAST_SUPPORT).all(0)
+        return values, within.min(0) >= LEAST_SUPPORT
 
     def _run(self, drawn: Drawn, plan: Tensor | Rule, copies: int) -> tuple[Tensor, Tensor]:
         """One plan's ``(draw, copy, unit, step)`` values, and the share of paths within support.

@@ -105,8 +105,7 @@ def _occurs(counts: np.ndarray) -> np.ndarray:
     occurs = overall & ~_missing(counts) & ~_missing(counts.sum(1, keepdims=True))
 
     # A period with nothing to count, such as today's, is like the latest one that had something.
-    periods = np.arange(len(counts))[:, None]
-    latest = np.maximum.accumulate(np.where(counts.any((1, 2))[:, None], periods, 0))[:, 0]
+    latest = np.maximum.accumulate(np.where(counts.sum((1, 2)), np.arange(len(counts)), 0))
     return occurs[latest]
 
 

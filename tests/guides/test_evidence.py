@@ -155,5 +155,5 @@ def test_the_static_model_is_the_limit_of_slow_drift(given, sketch, panel):
         return (one - other).abs().max()
 
     assert distance() > 0.1
-    drifting.model.latent.log_rate.fill_(-10)
+    drifting.model.latent.speed.fill_(-10)
     assert distance() < 0.01

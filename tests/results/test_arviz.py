@@ -12,6 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import cdvae_pyro as cp
+from cdvae_pyro.inference.seeding import seeded
 
 LEGACY = az.__version__.startswith("0.")
 DRAWS = 100
@@ -155,8 +156,8 @@ def test_unit_log_likelihood_of_counts_matches_plain_monte_carlo(counts, ragged)
     at_the_mode = replace(counts, roots=torch.zeros_like(counts.roots))
     found = at_the_mode.to_arviz(some, 1, log_likelihood="unit")["log_likelihood"]["y"][0, 0]
     model, batch = counts.ensemble.views()[0].model, counts.batch(some)
-    u = torch.randn(20_000, 1, 1, model.latent_dim, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
+    with torch.no_grad(), seeded(0):
+        u = model.prior.distribution().sample((20_000,)).reshape(-1, 1, 1, model.latent_dim)
         eta = model.decode(batch).observed.eta(u.expand(-1, some.n_units, -1, -1))
     rows = torch.distributions.Poisson(eta.exp()).log_prob(batch.outcome) * batch.observed
     expected = pd.Series(rows.sum(-1).logsumexp(0).numpy() - np.log(len(u)), some.units)

@@ -13,11 +13,13 @@ from cdvae_pyro.data.tensors.coding import SMALLEST_INDICATOR_SCALE, Covariate
 from cdvae_pyro.data.tensors.history import MEMORY, History
 
 #: Rows back over which the components are averaged: finely when recent, coarsely when old.
-SPANS = ((1, 1), (2, 2), (3, 3), (4, 7), (8, MEMORY))
+SPANS = ((1, 1), (2, 2), (3, 3), (4, 9), (10, MEMORY))
 #: Up to this many changing columns are their own components.
 FEW_COLUMNS = 3
 #: Beyond this many changing columns, only the components are remembered.
 MANY_COLUMNS = 32
+#: An input with this many values counts as continuous.
+MANY_VALUES = 5
 
 _SPAN_MEANS = torch.tensor(
     [[(a <= lag <= b) / (b - a + 1) for a, b in SPANS] for lag in range(1, MEMORY + 1)]
@@ -48,6 +50,8 @@ class Features:
         Which covariate columns also enter with a lag of their own.
     kept, centre, scale : ``(input,)``
         Which candidates are inputs, and ``input = (candidate - centre) / scale``.
+    continuous
+        The positions of the current inputs that take many values.
     """
 
     labels: tuple[str, ...]
@@ -59,6 +63,7 @@ class Features:
     kept: Tensor
     centre: Tensor
     scale: Tensor
+    continuous: tuple[int, ...] = ()
 
     @classmethod
     def draft(
@@ -94,6 +99,10 @@ class Features:
                 scale[i] = scale[i].clamp(min=SMALLEST_INDICATOR_SCALE)
         varies = values.amax(0) - values.amin(0) > 1e-6
         varies[0] = True
+        if history.seen.max() < 2:  # second rows need no terms of their own if none come later
+            varies[[names.index("one earlier outcome"), names.index("only earlier outcome")]] = (
+                False
+            )
         kept = varies.nonzero()[:, 0]
         return replace(
             self,
@@ -102,6 +111,12 @@ class Features:
             kept=kept,
             centre=centre[kept].float(),
             scale=scale[kept].float(),
+            continuous=tuple(
+                position
+                for position, i in enumerate(kept.tolist())
+                if (families[i] == "covariates" or names[i] == "outcome lag 1")
+                and len(values[:: len(values) // 2000 + 1, i].unique()) >= MANY_VALUES
+            ),
         )
 
     def __call__(self, history: History) -> Tensor:

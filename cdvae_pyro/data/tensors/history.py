@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 #: How many rows back treatments and covariates reach.
-MEMORY = 16
+MEMORY = 24
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def _overlap(found: Measurements) -> Finding:
     level: Level = "ok"
     if kept < 0.9 * rows:
         level = "serious" if kept < 0.5 * rows else "note"
-        text += " The others have no counterpart: averages leave them out, and their effects are guesses."
+        text += " The rest lack a counterpart: averages omit them, and their effects are guesses."
     if min(sizes) < 20:
         level, text = "serious", text + " That is too few to compare the arms with any confidence."
     numbers = {
@@ -143,7 +143,7 @@ def _confounding(found: Measurements) -> Finding:
 
 def _calibration(found: Measurements) -> Finding:
     inside = [float((np.abs(found.pit - 0.5) < prob / 2).mean()) for prob in (0.5, 0.9)]
-    text = f"On held-out units, 50% and 90% intervals hold {inside[0]:.0%} and {inside[1]:.0%} of outcomes."
+    text = f"Held-out 50% and 90% intervals hold {inside[0]:.0%} and {inside[1]:.0%} of outcomes."
     chance = 3 / math.sqrt(len(found.pit))
     level: Level = "ok"
     if abs(inside[1] - 0.9) > max(0.03, 0.3 * chance) or abs(inside[0] - 0.5) > max(
