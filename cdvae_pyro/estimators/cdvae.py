@@ -82,10 +82,6 @@ class CDVAE(Estimator):
         latent, prior, _, encoder = self._parts()
         if latent.drifts and (encoder is not None or type(prior) is not StandardNormal):
             raise SettingError('A drifting latent needs guide="evidence" and prior="normal".')
-        if self.latent_dim == 0 and encoder is not None:
-            raise SettingError(
-                'With latent_dim=0 there is nothing to encode; use guide="evidence".'
-            )
         super().__post_init__()
 
     def lags(self) -> int:
