@@ -18,11 +18,13 @@ from cdvae_pyro.baselines.search import Problem, Search, Trial, choose
 from cdvae_pyro.baselines.sequences import SequenceNetwork, Spans
 from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.precision import methods_in_float32
 
 #: Searches for the network of the named stage.
 Solver = Callable[[Problem, str], SequenceNetwork]
 
 
+@methods_in_float32
 @dataclass(frozen=True)
 class _EncoderDecoder(ABC):
     horizon: int = 5

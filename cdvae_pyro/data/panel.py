@@ -133,6 +133,11 @@ class Panel:
         """The number of rows of each unit."""
         return np.diff(self.starts)
 
+    @property
+    def complete(self) -> np.ndarray:
+        """Whether each sorted row has both a treatment and an outcome."""
+        return ~np.isnan(self.treatment) & ~np.isnan(self.outcome)
+
     @cached_property
     def keys(self) -> np.ndarray:
         """A uint64 hash of each unit's id, the same in every process and on every platform."""

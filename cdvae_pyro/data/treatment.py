@@ -27,7 +27,7 @@ def read_treatment(cells: Cells, treated: Label | None) -> Treatment:
     """Code a column with at most two labels. Only 0/1 and its spellings need no ``treated``."""
     codes, distinct = cells.distinct()
     spellings = [spell(value) for value in distinct.tolist()]
-    meanings = [_meaning(text) for text in spellings]
+    meanings = [meaning(text) for text in spellings]
     labels = dict(sorted(zip(meanings, spellings, strict=True)))
     labels.pop("", None)
     if len(labels) > 2:
@@ -40,8 +40,8 @@ def read_treatment(cells: Cells, treated: Label | None) -> Treatment:
                 f"means treated, as in treated={quoted(list(labels.values())[-1])}."
             )
         treated = 1
-    target = _meaning(spell(treated))
-    others = [meaning for meaning in labels if meaning != target]
+    target = meaning(spell(treated))
+    others = [key for key in labels if key != target]
     if not target or (target not in labels and not _could_be_the_other_arm(others, target)):
         raise PanelError(
             f"treated={treated!r} is not a label of column {cells.name!r}, which holds "
@@ -58,7 +58,7 @@ def read_treatment(cells: Cells, treated: Label | None) -> Treatment:
     return Treatment(coded[codes], treated, arms)
 
 
-def _meaning(text: str) -> str:
+def meaning(text: str) -> str:
     """Return one key for all the spellings of a label, which is empty for a blank."""
     text = text.casefold()
     if text in BLANKS:

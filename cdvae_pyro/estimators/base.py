@@ -14,6 +14,7 @@ import torch
 from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.data.tensors.encoding import Encoding
 from cdvae_pyro.data.tensors.records import Records
+from cdvae_pyro.data.tensors.spikes import refuse_spikes
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.inference.checkpoints import Checkpoint
 from cdvae_pyro.inference.ensemble import Ensemble
@@ -21,8 +22,9 @@ from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.inference.seeding import check_seed, seeded
 from cdvae_pyro.inference.training import Objective, Trainer
-from cdvae_pyro.likelihoods import LIKELIHOODS, Likelihood, check_family
+from cdvae_pyro.likelihoods import LIKELIHOODS, Likelihood, Normal, check_family
 from cdvae_pyro.models.dynamics import Dynamics
+from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.results.arguments import MOST_DRAWS, check_whole
 from cdvae_pyro.results.draws import Draws, row_labels
 from cdvae_pyro.results.fit import Fit, Run
@@ -45,6 +47,7 @@ def resolve(setting: str, value: Any, named: Mapping[str, Callable[[], Part]], b
     return value  # type: ignore[return-value]
 
 
+@methods_in_float32
 @dataclass(frozen=True, repr=False)
 class Estimator:
     """Settings that every model has, and how it is fitted."""
@@ -128,12 +131,13 @@ class Estimator:
                 f"Expected a Panel, not {type(panel).__name__}. Name the columns first: "
                 "Panel(table, unit=..., time=..., treatment=..., outcome=..., covariates=[...])."
             )
-        complete = ~np.isnan(panel.treatment) & ~np.isnan(panel.outcome)
-        if len(np.unique(panel.treatment[complete])) < 2:
+        if len(np.unique(panel.treatment[panel.complete])) < 2:
             raise PanelError(
                 f"Treatment {panel.columns.treatment!r} never varies among the rows that have an "
                 f"outcome {panel.columns.outcome!r}, so no effect can be learned."
             )
+        if type(self.family()) is Normal:
+            refuse_spikes(panel)
         return Records.learn(panel, self.family().support, self.lags())
 
     def _train(
@@ -178,8 +182,7 @@ class Estimator:
 
 
 def _check_folds(panel: Panel, ensemble: Ensemble) -> None:
-    complete = ~np.isnan(panel.treatment) & ~np.isnan(panel.outcome)
-    usable = np.logical_or.reduceat(complete, panel.starts[:-1])
+    usable = np.logical_or.reduceat(panel.complete, panel.starts[:-1])
     folds = set(ensemble.folds(panel)[usable].tolist())
     if len(folds) < 2 or not folds & set(range(ensemble.model.members)):
         raise PanelError(

@@ -24,15 +24,17 @@ from cdvae_pyro.inference.training import Objective
 from cdvae_pyro.inference.weights import Unweighted
 from cdvae_pyro.models.mixed import MixedModel, Priors
 from cdvae_pyro.models.propensity import Propensity
+from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.results.arguments import check_choice
 from cdvae_pyro.results.fit import Fit
 
-PACE = Pace(annealing=60, cells=2000, learning_rate=0.06)
+PACE = Pace(annealing=60, cells=1500, learning_rate=0.06)
 #: By default every changing numeric covariate has a random slope, unless there are more than this.
 DEFAULT_SLOPES = 12
 MOST_SLOPES = 30
 
 
+@methods_in_float32
 @dataclass(frozen=True, repr=False)
 class MixedEffects(Estimator):
     """A generalised linear mixed model with correlated random effects::

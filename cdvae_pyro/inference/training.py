@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, Records
+from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, SMALL_SAMPLE_ROWS, Records
 from cdvae_pyro.errors import DivergenceError
 from cdvae_pyro.inference.elbo import WeightedTraceELBO
 from cdvae_pyro.inference.ensemble import Ensemble
@@ -82,7 +82,7 @@ class Trainer(nn.Module):
         folds = ensemble.folds(records.panel)
         members = np.arange(ensemble.model.members)
         self.trains_on = torch.from_numpy(folds != members[:, None]).to(device)[..., None]
-        sample = records.sample()
+        sample = records.sample(max(SMALL_SAMPLE_ROWS, min(len(records.panel) // 10, SAMPLE_ROWS)))
         self.held_out = [
             (view, records.batch(units).to(device))
             for member, view in enumerate(self.optimiser.estimate.ensemble.views())

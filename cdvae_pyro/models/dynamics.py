@@ -12,9 +12,8 @@ from torch.nn.functional import one_hot
 from cdvae_pyro.data.tensors.batch import Batch
 from cdvae_pyro.data.tensors.coding import Covariate
 from cdvae_pyro.data.tensors.encoding import Encoding
-from cdvae_pyro.data.tensors.records import Records
+from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, Records
 
-SAMPLE_ROWS = 60_000
 #: A numeric covariate with at most this many values is kept to them.
 FEW_VALUES = 12
 #: The least ridge penalty, which pulls each covariate toward staying as it is.
@@ -92,7 +91,7 @@ class Dynamics:
             dtype=torch.long,
         )
         terms, changes, regular = [], [], []
-        for units in records.chunks(SAMPLE_ROWS, records.sample(SAMPLE_ROWS)):
+        for units in records.chunks(SAMPLE_ROWS, records.sample()):
             batch, (rows, present) = records.batch(units), records.rows(units)
             covariates, pairs = records.covariates[rows], present[:, 1:]
             flags = [span.stop for c, span in spans if c.flagged and c.varies]

@@ -47,7 +47,7 @@ class OutcomeModel(nn.Module):
             return part
 
         self.latent_dim = latent_dim
-        self.likelihood = stacked(lambda: copy.deepcopy(likelihood), members)
+        self.likelihood = stacked(lambda: copy.deepcopy(likelihood).float(), members)
         self.prior = stacked(lambda: built(prior), members)
         self.latent = stacked(lambda: built(latent), members)
         self._shared: tuple[Batch, Decoded] | None = None

@@ -67,7 +67,9 @@ class Recurrence(nn.Module):
 
 def latest_inputs(features: Features) -> list[int]:
     """The inputs that a recurrent network needs: x_t, w_t−1, y_t−1 and where the row stands."""
-    wanted = features.positions("constant", "covariates", "outcomes", "position", "calendar")
+    wanted = features.positions(
+        "constant", "covariates", "scores", "outcomes", "position", "calendar"
+    )
     return sorted(
         wanted + [i for i, name in enumerate(features.names) if name == "treatment lag 1"]
     )

@@ -110,7 +110,7 @@ def average_table(
     prob: float,
 ) -> pd.DataFrame:
     """One row for the whole panel, or for each group, over its supported complete rows."""
-    complete = ~np.isnan(panel.treatment) & ~np.isnan(panel.outcome)
+    complete = panel.complete
     used = np.flatnonzero(complete & supported)
     if groups is None:
         index, members = pd.Index([target], name="target"), [used]

@@ -11,6 +11,7 @@ import pandas as pd
 
 from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.results.arguments import MOST_VALUES, check_prob, check_size
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def summarise(
     return np.column_stack([shift + scale * mean, scale * sd, *interval, positive])
 
 
+@methods_in_float32
 class Draws:
     """Joint posterior draws of an effect or an outcome, in the outcome's own units.
 

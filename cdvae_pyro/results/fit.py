@@ -25,6 +25,7 @@ from cdvae_pyro.inference.seeding import check_seed
 from cdvae_pyro.models.dynamics import Dynamics
 from cdvae_pyro.models.mixed import MixedModel
 from cdvae_pyro.models.outcome import OutcomeModel
+from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.results.arguments import (
     MOST_DRAWS,
     check_choice,
@@ -69,6 +70,7 @@ class Run:
     serious: tuple[Finding, ...] = ()
 
 
+@methods_in_float32
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """What ``CDVAE.fit`` and ``MixedEffects.fit`` return. It holds no training rows.

@@ -98,13 +98,23 @@ def situation(
             columns[covariate.name] = raw[:, 0].round(digits)
         else:
             codes = np.column_stack([1 - raw.sum(1), raw]).argmax(1)
-            columns[covariate.name] = pd.Categorical.from_codes(codes, list(covariate.levels))
+            levels = pd.Index(covariate.levels)
+            levels = pd.to_numeric(levels) if covariate.numbered else levels
+            columns[covariate.name] = pd.Categorical.from_codes(codes, levels)
     return pd.DataFrame(columns)
 
 
 def _by_unit(name: str, values: Any, panel: Panel) -> np.ndarray:
     """A sequence, or one for each unit, as ``(unit, step)`` in the order of ``panel.units``."""
     try:
+        if isinstance(values, pd.Series) and values.index.name == panel.columns.unit:
+            values = values.to_frame()  # one step for each unit, not one sequence for all
+        elif (
+            isinstance(values, pd.Series)
+            and len(values) == panel.n_units > 1
+            and panel.units.isin(values.index).all()
+        ):
+            raise ValueError("a Series over the units is ambiguous; pass list(...) or .to_frame()")
         if isinstance(values, Mapping):
             values = pd.DataFrame.from_dict(dict(values), orient="index")
         if isinstance(values, pd.DataFrame):

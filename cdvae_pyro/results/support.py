@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cdvae_pyro.data.tensors.batch import Batch
+from cdvae_pyro.data.tensors.coding import SMALLEST_INDICATOR_SCALE
 from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, Records
 from cdvae_pyro.models.propensity import Propensity
 
@@ -19,7 +20,9 @@ FEWEST_ROWS, NEGLIGIBLE_SHARE = 5, 1e-3
 #: A period lacks an arm if it has none and chance would explain that less often than this.
 SURPRISE = 0.02
 #: No row is set aside for its propensity while each arm's chance is above this.
-SAFE_PROPENSITY = 0.02
+SAFE_PROPENSITY = 0.1
+#: A shorter run of rows without an arm is what a small chance produces anyway.
+SHORTEST_RUN = 50
 #: How much worse a row may be predicted for want of an earlier outcome, and still be adjusted.
 WORST_FIRST_SPREAD = 2.5
 
@@ -41,11 +44,15 @@ class CommonSupport:
     adjusts_first
         Whether rows with no earlier outcome can be adjusted. They cannot where the outcome is so
         persistent that nearly all of what sets it, and perhaps the treatment, is then unseen.
+    reach : ``(2, input)``
+        The training range of each covariate and of the previous outcome, widened by its own width
+        on either side. Other inputs are unbounded.
     """
 
     occurs: Tensor
     least: Tensor
     adjusts_first: bool
+    reach: Tensor
 
     @classmethod
     @torch.no_grad()
@@ -54,18 +61,24 @@ class CommonSupport:
         panel, scale = records.panel, records.encoding.outcome
         previous = np.nan_to_num(2 * np.roll(panel.treatment, 1), nan=1).astype(np.int64)
         previous[panel.starts[:-1]] = 1
-        complete = ~np.isnan(panel.treatment) & ~np.isnan(panel.outcome)
-        cell = (records.period.numpy() * 3 + previous)[complete] * 2 + panel.treatment[
-            complete
-        ].astype(int)
+        cell = ((records.period.numpy() * 3 + previous) * 2 + (panel.treatment == 1))[
+            panel.complete
+        ]
         periods = records.encoding.calendar.periods + 1
         counts = np.bincount(cell, minlength=periods * 6).reshape(periods, 3, 2)
 
-        sample = []
+        sample, extremes = [], []
         for units in records.chunks(SAMPLE_ROWS // 4, records.sample()):
             batch = records.batch(units)
             columns = [propensity(batch).mean(0), batch.previous_treatment + 1, batch.treatment]
             sample.append(torch.stack(columns)[:, batch.observed])
+            extremes.append(torch.stack(batch.inputs[batch.present].aminmax(dim=0)))
+        low, high = torch.cat(extremes).aminmax(dim=0)
+        width = torch.full_like(low, torch.finfo(low.dtype).max / 2)
+        features = records.encoding.features
+        bounded = features.positions("covariates") + features.positions("outcomes")[:1]
+        # An indicator whose rarer value the sample missed has no width, and is no outlier.
+        width[bounded] = (high - low)[bounded].clamp(min=1 / SMALLEST_INDICATOR_SCALE + 0.01)
         log_odds, state, treated = torch.cat(sample, 1)
         least = [
             [
@@ -75,14 +88,22 @@ class CommonSupport:
             for s in range(3)
         ]
         adjusts = scale.first_spread <= WORST_FIRST_SPREAD * scale.spread
-        return cls(torch.from_numpy(_occurs(counts)), torch.tensor(least), adjusts)
+        return cls(
+            torch.from_numpy(_occurs(counts)),
+            torch.tensor(least),
+            adjusts,
+            torch.stack([low - width, high + width]),
+        )
 
     def arms(self, batch: Batch, log_odds: Tensor) -> Tensor:
         """Whether each arm occurs among rows like each of these, ``(unit, time, arm)``."""
         state = batch.previous_treatment.long() + 1
         likely = torch.stack([-log_odds, log_odds], -1) >= self.least[state]
         adjusted = ~batch.first[..., None] | self.adjusts_first
-        return self.occurs[batch.period, state] & likely & adjusted
+        near = ((batch.inputs >= self.reach[0]) & (batch.inputs <= self.reach[1])).all(
+            -1, keepdim=True
+        )
+        return self.occurs[batch.period, state] & likely & adjusted & near
 
     @torch.no_grad()
     def by_row(self, records: Records, propensity: Propensity) -> np.ndarray:
@@ -121,10 +142,7 @@ def _least_log_odds(log_odds: Tensor, in_arm: Tensor) -> float:
     ordered, order = log_odds.sort()
     size = torch.arange(1, len(order) + 1)
     absent = in_arm[order].cumsum(0) <= NEGLIGIBLE_SHARE * size
-    # A short run without the arm is what a small chance produces anyway.
-    absent &= (ordered < math.log(SAFE_PROPENSITY / (1 - SAFE_PROPENSITY))) & (
-        size * SAFE_PROPENSITY >= 1
-    )
+    absent &= (ordered < math.log(SAFE_PROPENSITY / (1 - SAFE_PROPENSITY))) & (size >= SHORTEST_RUN)
     if not absent.any():
         return -math.inf
     return float(ordered[absent][-1]) + 1e-4

@@ -10,6 +10,7 @@ from typing import Any
 from cdvae_pyro.errors import StorageError
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.inference.seeding import seeded
+from cdvae_pyro.precision import in_float32
 from cdvae_pyro.results.fit import Fit
 from cdvae_pyro.storage import container, settings
 from cdvae_pyro.storage.values import Packer, arguments
@@ -41,6 +42,7 @@ def save(fit: Fit, path: str | os.PathLike[str], *, overwrite: bool = False) -> 
     container.write(path, description, packer.tensors)
 
 
+@in_float32()
 def load(path: str | os.PathLike[str], **parts: Any) -> Fit:
     """Open a fit that :meth:`Fit.save` wrote. Nothing that the file names is imported or run.
 

@@ -41,6 +41,8 @@ class Covariate:
         One entry per column: ``column = (value - centre) / scale``.
     varies
         Whether it ever changes within a unit.
+    numbered
+        Whether the levels were numbers in the user's table.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Covariate:
     varies: bool
     centre: tuple[float, ...]
     scale: tuple[float, ...]
+    numbered: bool = False
 
     @classmethod
     def learn(cls, panel: Panel, name: str) -> Covariate:
@@ -82,6 +85,7 @@ class Covariate:
             bool(changed.any()),
             tuple(map(float, centre)),
             tuple(map(float, scale)),
+            levels is not None and _has_numbered_levels(panel.frame[name]),
         )
 
     @property
@@ -105,23 +109,27 @@ class Covariate:
 
     def raw(self, columns: Tensor) -> Tensor:
         """Value columns in the covariate's own units, or as indicators."""
-        centre, scale = torch.tensor([self.centre, self.scale], dtype=torch.float64)[
-            :, : self.width
-        ]
+        centre, scale = self._affine()
         return centre + scale * columns
 
     def scaled(self, raw: Tensor) -> Tensor:
         """The inverse of :meth:`raw`."""
-        centre, scale = torch.tensor([self.centre, self.scale], dtype=torch.float64)[
-            :, : self.width
-        ]
+        centre, scale = self._affine()
         return ((raw - centre) / scale).float()
+
+    def _affine(self) -> Tensor:
+        return torch.tensor([self.centre, self.scale], dtype=torch.float64)[:, : self.width]
 
     def standardise(self, values: np.ndarray) -> np.ndarray:
         """Turn numbers, or positions of levels, into value columns. A blank is the mean."""
         values = values.astype(np.float64)[..., None]
         raw = values if self.levels is None else values == np.arange(1, len(self.levels))
         return np.where(np.isnan(values), 0, self.scaled(torch.from_numpy(raw).double()).numpy())
+
+
+def _has_numbered_levels(column: pd.Series) -> bool:
+    categorical = isinstance(column.dtype, pd.CategoricalDtype)
+    return categorical and column.cat.categories.dtype.kind in "iuf"
 
 
 def _as_numbers(panel: Panel, name: str, levels: tuple[str, ...] | None) -> np.ndarray:

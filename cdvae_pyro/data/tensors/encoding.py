@@ -86,6 +86,7 @@ class Encoding:
     """Column roles, scales, levels and the calendar. It holds no training rows."""
 
     columns: Columns
+    arms: tuple[str, str]
     covariates: tuple[Covariate, ...]
     calendar: Calendar
     outcome: OutcomeScale
@@ -101,7 +102,8 @@ class Encoding:
 
     def signal(self, outcome: Tensor, log_exposure: Tensor) -> Tensor:
         """Outcomes in the model's units, as they enter later histories."""
-        return linked(outcome, self.outcome.support) - log_exposure
+        signal = linked(outcome, self.outcome.support) - log_exposure
+        return signal if self.outcome.lag_range is None else signal.clamp(*self.outcome.lag_range)
 
     def batch(
         self,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cdvae_pyro.data.tensors.coding import SMALLEST_INDICATOR_SCALE, Covariate
 from cdvae_pyro.data.tensors.history import MEMORY, History
+from cdvae_pyro.data.tensors.skew import is_continuous, normal_scores, skewed_columns
 
 #: Rows back over which the components are averaged: finely when recent, coarsely when old.
 SPANS = ((1, 1), (2, 2), (3, 3), (4, 9), (10, MEMORY))
@@ -18,11 +19,10 @@ SPANS = ((1, 1), (2, 2), (3, 3), (4, 9), (10, MEMORY))
 FEW_COLUMNS = 3
 #: Beyond this many changing columns, only the components are remembered.
 MANY_COLUMNS = 32
-#: An input with this many values counts as continuous.
-MANY_VALUES = 5
 
 _SPAN_MEANS = torch.tensor(
-    [[(a <= lag <= b) / (b - a + 1) for a, b in SPANS] for lag in range(1, MEMORY + 1)]
+    [[(a <= lag <= b) / (b - a + 1) for a, b in SPANS] for lag in range(1, MEMORY + 1)],
+    dtype=torch.float32,
 )
 
 
@@ -48,6 +48,8 @@ class Features:
         Maps covariates to their leading components.
     remembered : ``(column,)``
         Which covariate columns also enter with a lag of their own.
+    skewed, quantiles
+        The covariate columns that also enter as normal scores, and the knots of those.
     kept, centre, scale : ``(input,)``
         Which candidates are inputs, and ``input = (candidate - centre) / scale``.
     continuous
@@ -58,6 +60,8 @@ class Features:
     outcome_lags: int
     projection: Tensor
     remembered: Tensor
+    skewed: Tensor
+    quantiles: Tensor
     names: tuple[str, ...]
     families: tuple[str, ...]
     kept: Tensor
@@ -83,7 +87,8 @@ class Features:
             projection = projection @ leading.flip(-1).float()
         remembered = changing & (FEW_COLUMNS < int(changing.sum()) <= MANY_COLUMNS)
         unset = torch.empty(0)
-        return cls(labels, outcome_lags, projection, remembered, (), (), unset, unset, unset)
+        known = (labels, outcome_lags, projection, remembered, *skewed_columns(columns))
+        return cls(*known, (), (), unset, unset, unset)
 
     def standardised_on(self, history: History) -> Features:
         """Complete the recipe from the histories of a flat sample of rows."""
@@ -97,13 +102,20 @@ class Features:
                 centre[i], scale[i] = 0, 1
             elif family in ("treatments", "position"):
                 scale[i] = scale[i].clamp(min=SMALLEST_INDICATOR_SCALE)
+        if self.outcome_lags:  # nearly always 0, so its own spread would make it enormous
+            scale[names.index("only earlier outcome")] = scale[names.index("outcome lag 1")].clamp(
+                min=1e-3
+            )
         varies = values.amax(0) - values.amin(0) > 1e-6
         varies[0] = True
         if history.seen.max() < 2:  # second rows need no terms of their own if none come later
-            varies[[names.index("one earlier outcome"), names.index("only earlier outcome")]] = (
-                False
-            )
+            for name in ("one earlier outcome", "only earlier outcome"):
+                varies[names.index(name)] = False
         kept = varies.nonzero()[:, 0]
+        # The covariates follow the constant, and a skewed one's curve is in its normal score.
+        curved = {i for i, family in enumerate(families) if family in ("covariates", "scores")}
+        curved -= set((self.skewed + 1).tolist())
+        curved |= {i for i, name in enumerate(names) if name == "outcome lag 1"}
         return replace(
             self,
             names=tuple(names[i] for i in kept),
@@ -114,8 +126,7 @@ class Features:
             continuous=tuple(
                 position
                 for position, i in enumerate(kept.tolist())
-                if (families[i] == "covariates" or names[i] == "outcome lag 1")
-                and len(values[:: len(values) // 2000 + 1, i].unique()) >= MANY_VALUES
+                if i in curved and is_continuous(values[:, i])
             ),
         )
 
@@ -132,6 +143,11 @@ class Features:
     def _blocks(self, h: History) -> Iterator[Block]:
         yield Block("constant", ["intercept"], torch.ones_like(h.trend)[..., None])
         yield Block("covariates", list(self.labels), h.covariates)
+        if len(self.skewed):
+            names = [f"{self.labels[i]} normal score" for i in self.skewed.tolist()]
+            yield Block(
+                "scores", names, normal_scores(h.covariates[..., self.skewed], self.quantiles)
+            )
         yield from self._covariate_past(h)
         lags = range(1, MEMORY + 1)
         yield Block("treatments", [f"treatment lag {lag}" for lag in lags], h.treatments)

@@ -16,13 +16,14 @@ from cdvae_pyro.data.tensors.encoding import Calendar, Encoding
 from cdvae_pyro.data.tensors.features import Features
 from cdvae_pyro.data.tensors.history import History
 from cdvae_pyro.data.tensors.scaling import OutcomeScale, Support, check_support
+from cdvae_pyro.data.treatment import meaning
 from cdvae_pyro.errors import PanelError
 
 if TYPE_CHECKING:
     from cdvae_pyro.data.panel import Panel
 
-#: Rows enough to learn scales and other summaries from.
-SAMPLE_ROWS = 100_000
+#: Rows enough to learn about rare events from, and enough for means and scales.
+SAMPLE_ROWS, SMALL_SAMPLE_ROWS = 100_000, 40_000
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Records:
         columns = _covariate_columns(panel, covariates)
         encoding = Encoding(
             panel.columns,
+            panel.arms,
             covariates,
             Calendar.learn(panel),
             OutcomeScale.learn(panel, support, lagged=outcome_lags > 0),
@@ -54,12 +56,15 @@ class Records:
             float(np.nanmean(panel.treatment, dtype=np.float64)),
         )
         draft = cls._encode(panel, encoding, columns)
-        features = encoding.features.standardised_on(draft.flat_history(draft.sample()))
+        features = encoding.features.standardised_on(
+            draft.flat_history(draft.sample(SMALL_SAMPLE_ROWS))
+        )
         return replace(draft, encoding=replace(encoding, features=features))
 
     @classmethod
     def encode(cls, panel: Panel, encoding: Encoding) -> Records:
         """Apply a fit's encoding to any panel."""
+        _check_roles(panel, encoding)
         missing = [c.name for c in encoding.covariates if c.name not in panel.covariates]
         if missing:
             raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")
@@ -154,6 +159,21 @@ class Records:
         for bucket in self.buckets(units):
             size = max(cells // int(self.panel.lengths[bucket].max()), 1)
             yield from np.array_split(bucket, -(-len(bucket) // size))
+
+
+def _check_roles(panel: Panel, encoding: Encoding) -> None:
+    """Refuse a panel whose treatment or outcome is not what the fit learned about."""
+    for role in ("treatment", "outcome"):
+        fitted, given = getattr(encoding.columns, role), getattr(panel.columns, role)
+        if given != fitted:
+            raise PanelError(f"The fit's {role} is {fitted!r}, but this panel's is {given!r}.")
+    for code, (fitted, given) in enumerate(zip(encoding.arms, panel.arms, strict=True)):
+        if (panel.treatment == code).any() and meaning(given) != meaning(fitted):
+            raise PanelError(
+                f"In {panel.columns.treatment!r} the fit knows {encoding.arms[0]!r} as untreated "
+                f"and {encoding.arms[1]!r} as treated, but this panel takes {given!r} for "
+                f"{('untreated', 'treated')[code]}. Use the same labels, and the same treated=."
+            )
 
 
 def _covariate_columns(panel: Panel, covariates: tuple[Covariate, ...]) -> Tensor:

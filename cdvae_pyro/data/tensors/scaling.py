@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdvae_pyro.data.tensors.spikes import find_spikes
 from cdvae_pyro.errors import PanelError
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ class OutcomeScale:
         The guess for a row with no earlier outcome.
     spread, first_spread
         The typical error of each guess.
+    lag_range
+        If training had spikes, the range of the other outcomes, to which lags are then held.
     """
 
     support: Support
@@ -97,6 +100,7 @@ class OutcomeScale:
     first_level: float
     spread: float
     first_spread: float
+    lag_range: tuple[float, float] | None = None
 
     @classmethod
     def learn(cls, panel: Panel, support: Support, *, lagged: bool) -> OutcomeScale:
@@ -112,6 +116,10 @@ class OutcomeScale:
             log_odds = float(np.log(outcome.mean() / (1 - outcome.mean())))
             return cls(support, 0.0, 1.0, log_odds, 0.0, log_odds, 1.0, 1.0)
 
+        spikes = find_spikes(panel) if support == "real" else np.empty(0, int)
+        if len(spikes):
+            seen[spikes] = False
+            outcome = panel.outcome[seen]
         signal = linked(torch.from_numpy(outcome), support).numpy()
         if panel.exposure is not None:
             signal = signal - np.log(panel.exposure[seen])
@@ -136,7 +144,8 @@ class OutcomeScale:
             size = float(np.exp(centre))
             return cls(support, 0.0, size, level, persistence, first_level, spread, first)
         level, first_level, first = level / spread, first_level / spread, first / spread
-        return cls(support, centre, spread, level, persistence, first_level, 1.0, first)
+        lags = (float(signal.min()) / spread, float(signal.max()) / spread) if len(spikes) else None
+        return cls(support, centre, spread, level, persistence, first_level, 1.0, first, lags)
 
 
 def _typical_size(errors: np.ndarray) -> float:

@@ -49,7 +49,7 @@ class Layout:
 
     @classmethod
     def of(cls, panel: Panel) -> Layout:
-        complete = ~np.isnan(panel.treatment) & ~np.isnan(panel.outcome)
+        complete = panel.complete
         rows = np.flatnonzero(complete)
         rows = rows[np.argsort(panel.order[rows])]
         column = np.full(len(panel), -1)

@@ -33,6 +33,7 @@ def diagnose(
         _balance(balance, found),
         _confounding(found),
         _calibration(found),
+        _outliers(found),
         _heterogeneity(found, encoding),
         _latent(found),
         _drift(found, drifts),
@@ -146,12 +147,25 @@ def _calibration(found: Measurements) -> Finding:
     text = f"Held-out 50% and 90% intervals hold {inside[0]:.0%} and {inside[1]:.0%} of outcomes."
     chance = 3 / math.sqrt(len(found.pit))
     level: Level = "ok"
-    if abs(inside[1] - 0.9) > max(0.03, 0.3 * chance) or abs(inside[0] - 0.5) > max(
-        0.06, 0.5 * chance
-    ):
+    tails_off = abs(inside[1] - 0.9) > max(0.03, 0.3 * chance)
+    if tails_off or abs(inside[0] - 0.5) > max(0.06, 0.5 * chance):
         level = "serious" if 0.9 - inside[1] > max(0.08, 0.3 * chance) else "note"
         text += " Another likelihood may suit the outcome better; compare() will say."
     return Finding("calibration", level, text, {"coverage_50": inside[0], "coverage_90": inside[1]})
+
+
+def _outliers(found: Measurements) -> Finding:
+    shortfall = np.median(found.log_density) - found.log_density
+    count, worst = int((shortfall > 25).sum()), math.sqrt(2 * shortfall.max())
+    numbers = {"count": float(count), "worst": worst}
+    if not count:
+        return Finding("outliers", "ok", "No outcome is wildly far from its prediction.", numbers)
+    text = (
+        f"{count:,} of {len(shortfall):,} outcomes are wildly far from their prediction, the worst "
+        f"as unlikely as {worst:.0f} standard deviations. Their units' effects may be artefacts. "
+        "fit.log_density(panel).nsmallest() finds them; mend them, or use heavier tails."
+    )
+    return Finding("outliers", "serious" if worst > 20 else "note", text, numbers)
 
 
 def _heterogeneity(found: Measurements, encoding: Encoding) -> Finding:

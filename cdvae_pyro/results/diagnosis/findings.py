@@ -23,6 +23,7 @@ class Finding:
     ----------
     name
         ``"overlap"``, ``"balance"``, ``"latent"``, ``"convergence"``, ``"calibration"``,
+        ``"outliers"``,
         ``"heterogeneity"``, ``"drift"`` or ``"confounding"``.
     level
         ``"ok"``, ``"note"``, or ``"serious"`` if effects may be wrong.

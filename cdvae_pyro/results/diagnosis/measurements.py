@@ -45,6 +45,7 @@ class Measurements:
     propensity: np.ndarray
     supported: np.ndarray
     pit: np.ndarray
+    log_density: np.ndarray
     balanced: np.ndarray
     unit_spread: np.ndarray
     confounding: np.ndarray
@@ -78,6 +79,7 @@ class Measurements:
                 "propensity": part.propensity[0],
                 "supported": supported,
                 "pit": pit,
+                "log_density": part.log_density()[0],
                 "balanced": batch.inputs[..., balanced_inputs(features)],
                 "unit_spread": ((on - off) ** 2 * prior_variance).sum(-1)[0],
             }
