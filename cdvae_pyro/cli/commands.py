@@ -107,9 +107,8 @@ def _write_effects(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespa
 
 def _average(fitted: cp.Fit, panel: cp.Panel) -> str:
     try:
-        estimate, lower, upper = fitted.average_effect(panel).iloc[0][
-            ["estimate", "lower", "upper"]
-        ]
+        average = fitted.average_effect(panel).iloc[0]
+        estimate, lower, upper = average[["estimate", "lower", "upper"]]
     except cp.PanelError as error:
         return str(error)
     return f"Average effect: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})"

@@ -57,12 +57,9 @@ def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor
     columns = baseline + effect
     weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1).double()
     variance = torch.cat([estimate.prior_variance(c.layer)[..., c.output] for c in columns], -1)
-    learned = torch.cat(
-        [~c.layer.flat[:, c.output] & (c.layer.prior_variance is None) for c in columns]
-    )
-    in_effect = torch.arange(len(learned), device=learned.device) >= sum(
-        c.layer.weight.shape[1] for c in baseline
-    )
+    learned = torch.cat([layer.learns_variance[:, i] for layer, i in columns])
+    sizes = [layer.weight.shape[1] for layer, _ in columns]
+    in_effect = torch.arange(sum(sizes), device=learned.device) >= sum(sizes[: len(baseline)])
     training, held_out = _quadratics(ensemble, records, weights, ranks)
 
     def loosened(multiples: tuple[float, ...]) -> Tensor:
@@ -78,15 +75,14 @@ def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor
     step = step_under(prior)
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
     if ensemble.model.linear and isinstance(ensemble.guide, EvidenceGuide):
-        parts = (weights + step).split([layer.weight.shape[1] for layer, _ in columns], -1)
+        parts = (weights + step).split(sizes, -1)
         for (layer, output), part in zip(columns, parts, strict=True):
             layer.weight[..., output] = part
     # A weight that was shrunk away is not known to be 0, only to be too small to detect.
     information = training.hessian.diagonal(dim1=-2, dim2=-1)
     undetected = (UNDETECTED / information).clamp(max=LARGEST_UNDETECTED)
-    factor = _cholesky(
-        training.hessian, torch.where(learned & in_effect, prior.maximum(undetected), prior)
-    )
+    prior = torch.where(learned & in_effect, prior.maximum(undetected), prior)
+    factor = _cholesky(training.hessian, prior)
     identity = torch.eye(len(learned)).to(factor)
     return torch.linalg.solve_triangular(factor.mT, identity, upper=True).float()
 
@@ -114,12 +110,8 @@ def _quadratics(
         batch = records.batch(units).to(weights.device)
         for member, view in enumerate(views):
             whitened = _whitened(view, batch)
-            start, stop = np.searchsorted(folds[units], [member, member + 1])
-            for side, part in (
-                (0, whitened[:start]),
-                (1, whitened[start:stop]),
-                (0, whitened[stop:]),
-            ):
+            start, stop = np.searchsorted(folds[units], [member, member + 1]).tolist()
+            for side, part in zip((0, 1, 0), whitened.tensor_split([start, stop]), strict=True):
                 rows = part.flatten(0, 1)
                 grams[side, member] += rows.T @ rows
     ranks.add(grams)

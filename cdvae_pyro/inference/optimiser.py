@@ -25,11 +25,7 @@ USUAL_THRESHOLD, MOST_THRESHOLD = 2.0, 10.0
 
 
 def _shrunk_layers(ensemble: Ensemble) -> list[Dense]:
-    return [
-        m
-        for m in ensemble.modules()
-        if isinstance(m, Dense) and m.prior_variance is None and m.weight.numel()
-    ]
+    return [m for m in ensemble.modules() if isinstance(m, Dense) and m.learns_variance.any()]
 
 
 class Estimate(nn.Module):

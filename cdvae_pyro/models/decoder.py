@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -27,9 +29,9 @@ def _bounded(departure: Tensor) -> Tensor:
 class Decoder(nn.Module):
     """A linear map of the inputs plus a linear map of a learned representation of them.
 
-    With the representation shrunk away this is a mixed-effects model, which is what it falls back
-    to when data are few. Outputs are corrections to the batch's ``anchor`` in units of its
-    ``spread``.
+    The offsets also get a curve in each continuous input, and the baseline's a calendar term. With
+    the rest shrunk away this is a mixed-effects model, which is what it falls back to when data are
+    few. Outputs are corrections to the batch's ``anchor``, in units of its ``spread``.
 
     Parameters
     ----------
@@ -87,41 +89,17 @@ class Decoder(nn.Module):
         inputs = self._inputs(batch)
         hidden, state = self.representation(inputs, state)
         baseline, effect = (self.skip(inputs) + self.readout(hidden)).chunk(2, -1)
-        calendar = self.calendar.at(batch.period, batch.trend)
         bumps = self.curves.basis(batch.inputs)
         level_curve, effect_curve = self.curves(bumps).unbind(-1)
+        level = self.calendar.at(batch.period, batch.trend) + level_curve
 
         on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
         baseline = baseline * torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
-        baseline[..., 0] += (
-            batch.anchor + batch.log_exposure + self.spread * (calendar + level_curve)
-        )
+        baseline[..., 0] += batch.anchor + batch.log_exposure + self.spread * level
         effect = effect * torch.where(on_eta, self.spread, 1)
         effect[..., 0] += self.spread * effect_curve
         if "log_scale" in self.predictors:
-            column = self.outputs - len(self.predictors) + self.predictors.index("log_scale")
-            level = self.skip.weight[:, :1, column, None]
-            departure = _bounded(baseline[..., column] - level)
-            baseline[..., column] = batch.spread.log() + level + departure
-            effect[..., column] = _bounded(effect[..., column].clone())
-
-        def basis() -> tuple[Tensor, Tensor]:
-            def joined(*parts: Tensor) -> Tensor:
-                return torch.cat([part.expand(len(hidden), -1, -1, -1) for part in parts], -1)
-
-            effect_basis = joined(inputs, hidden, bumps).mul_(self.spread)
-            baseline_basis = joined(
-                effect_basis, self.spread * self.calendar.basis(batch.period, batch.trend)
-            )
-            baseline_basis[..., : inputs.shape[-1] + hidden.shape[-1]] *= (
-                batch.spread[..., None] / self.spread
-            )
-            return baseline_basis, effect_basis
-
-        def curve(treatment: Tensor, latent: Tensor) -> Tensor:
-            untreated, treated = self._run_heads(hidden, latent).unbind(-1)
-            return self.spread * torch.lerp(untreated, treated, treatment)
-
+            self._bound_noise(baseline, effect, batch)
         if self.heads is not None:
             baseline, effect = self._without_loadings(baseline), self._without_loadings(effect)
         return Decoded(
@@ -130,9 +108,9 @@ class Decoder(nn.Module):
             self.centre,
             self.predictors,
             batch.treatment,
-            basis,
-            None if self.heads is None else curve,
-            state,
+            basis=partial(self._basis, batch, inputs, hidden, bumps),
+            curve=None if self.heads is None else partial(self._run_heads, hidden),
+            state=state,
         )
 
     def state_after(self, batch: Batch) -> Tensor | None:
@@ -141,20 +119,40 @@ class Decoder(nn.Module):
 
     def last_layer(self) -> tuple[list[Column], list[Column]]:
         """The weights that the offsets of the baseline and of the effect are linear in."""
-        baseline = [
-            Column(layer, 0) for layer in (self.skip, self.readout, self.curves, self.calendar)
-        ]
-        effect = [Column(self.skip, self.outputs), Column(self.readout, self.outputs)]
-        return baseline, [*effect, Column(self.curves, 1)]
+        layers = (self.skip, self.readout, self.curves)
+        baseline = [Column(layer, 0) for layer in (*layers, self.calendar)]
+        return baseline, list(map(Column, layers, (self.outputs, self.outputs, 1)))
 
     def _inputs(self, batch: Batch) -> Tensor:
         return batch.inputs.flatten(0, 1).index_select(1, self.reads).unflatten(0, batch.shape)
 
-    def _run_heads(self, hidden: Tensor, latent: Tensor) -> Tensor:
+    def _bound_noise(self, baseline: Tensor, effect: Tensor, batch: Batch) -> None:
+        """Anchor ``log_scale`` and limit all of it but its intercept, in place."""
+        column = self.outputs - len(self.predictors) + self.predictors.index("log_scale")
+        intercept = self.skip.weight[:, :1, column, None]
+        departure = _bounded(baseline[..., column] - intercept)
+        baseline[..., column] = batch.spread.log() + intercept + departure
+        effect[..., column] = _bounded(effect[..., column].clone())
+
+    def _basis(
+        self, batch: Batch, inputs: Tensor, hidden: Tensor, bumps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What the weights of :meth:`last_layer` multiply."""
+
+        def joined(*parts: Tensor) -> Tensor:
+            return torch.cat([part.expand(len(hidden), -1, -1, -1) for part in parts], -1)
+
+        effect = joined(inputs, hidden, bumps).mul_(self.spread)
+        baseline = joined(effect, self.spread * self.calendar.basis(batch.period, batch.trend))
+        network = inputs.shape[-1] + hidden.shape[-1]
+        baseline[..., :network] *= batch.spread[..., None] / self.spread
+        return baseline, effect
+
+    def _run_heads(self, hidden: Tensor, treatment: Tensor, latent: Tensor) -> Tensor:
         assert self.heads is not None
-        latents = latent.chunk(len(self.heads), -4)
-        members = zip(self.heads, hidden, latents, strict=True)
-        return torch.cat([head(history, u) for head, history, u in members], -4)
+        members = zip(self.heads, hidden, latent.chunk(len(self.heads), -4), strict=True)
+        arms = torch.cat([head(history, u) for head, history, u in members], -4)
+        return self.spread * torch.lerp(arms[..., 0], arms[..., 1], treatment)
 
     def _without_loadings(self, outputs: Tensor) -> Tensor:
         zeros = outputs.new_zeros(*outputs.shape[:-1], self.latent_dim)

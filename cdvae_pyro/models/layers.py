@@ -57,6 +57,11 @@ class Dense(nn.Module):
         self.register_buffer("family", family, persistent=False)
         self.register_buffer("flat", torch.zeros(inputs, outputs, dtype=torch.bool), False)
 
+    @property
+    def learns_variance(self) -> Tensor:
+        """Which weights have a prior variance that is learned, ``(input, output)``."""
+        return ~self.flat & (self.prior_variance is None)
+
     def forward(self, inputs: Tensor) -> Tensor:
         """``([member,] unit, time, input)`` to ``(member, unit, time, output)``."""
         # Rows run fastest in memory: outputs are few, so that is the layout that vectorises.

@@ -61,9 +61,8 @@ class MixedModel(OutcomeModel):
 
     with normal priors on the fixed effects (sites ``baseline`` and ``effect``), on the lengths of
     L's rows (``scale``) and their directions (``correlation``), and on the likelihood's further
-    predictors (``dispersion``). A unit's first
-    outcome has no lag and may come from the middle of the process, so it has its own intercept,
-    noise and multiple of a0 (``start``).
+    predictors (``dispersion``). A unit's first outcome has no lag and may come from the middle of
+    the process, so it has its own intercept, noise and multiple of a0 (``start``).
 
     Parameters
     ----------

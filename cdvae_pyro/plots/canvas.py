@@ -98,6 +98,5 @@ def _clipped(name: object) -> str:
 def _new(rows: int, columns: int, size: tuple[float, float]) -> np.ndarray:
     from matplotlib import pyplot
 
-    return pyplot.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)[
-        1
-    ].ravel()
+    _, axes = pyplot.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
+    return axes.ravel()

@@ -47,11 +47,10 @@ class Drawn:
     @cached_property
     def departures(self) -> tuple[Tensor, Tensor]:
         """What :attr:`layer` adds to the baseline and to the effect."""
-        baseline, effect = self.decoded.basis()
-        parts = self.layer.split([baseline.shape[-1], effect.shape[-1]], -1)
-        return (baseline[0] @ parts[0].T).permute(2, 0, 1), (effect[0] @ parts[1].T).permute(
-            2, 0, 1
-        )
+        designs = [design[0] for design in self.decoded.basis()]
+        parts = self.layer.split([design.shape[-1] for design in designs], -1)
+        baseline, effect = (d @ part.T for d, part in zip(designs, parts, strict=True))
+        return baseline.permute(2, 0, 1), effect.permute(2, 0, 1)
 
     def departure(self, treatment: Tensor | float) -> Tensor:
         """What :attr:`layer` adds to η under these treatments."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -75,23 +77,23 @@ class Rollout:
         check_size(10 * panel.n_units * horizon, self.draws, "Ask for fewer draws, units or steps.")
         values = np.empty((max(copies // 2, 1), panel.n_units, horizon, self.draws), np.float32)
         within = np.zeros((len(self.schedule.plans), panel.n_units, horizon))
-        per_unit = copies * -(-self.draws // len(self.posterior.members))
-        for bucket in self.records.chunks(max(8_000_000 // self.draws, 1)):
-            for units in np.array_split(
-                bucket, min(-(-len(bucket) * per_unit // CHUNK_PATHS), len(bucket))
-            ):
-                for own, drawn in self.posterior.drawn(
-                    self.records, units, "all", self.draws, self.seed
-                ):
-                    runs = [self._run(drawn, plan, copies) for plan in self.schedule.plans]
-                    result = runs[0][0] if len(runs) == 1 else runs[0][0] - runs[1][0]
-                    # Copy c mirrors copy c + copies / 2.
-                    result = result.unflatten(1, (min(copies, 2), -1)).mean(1)
-                    values[:, units, :, own] = result.permute(1, 2, 3, 0).numpy()
-                    within[:, units] += (
-                        np.stack([run[1] for run in runs]) * len(result) / self.draws
-                    )
+        for own, drawn in self._pieces(copies):
+            runs = [self._run(drawn, plan, copies) for plan in self.schedule.plans]
+            results, shares = zip(*runs, strict=True)
+            result = results[0] if len(results) == 1 else results[0] - results[1]
+            # Copy c mirrors copy c + copies / 2.
+            result = result.unflatten(1, (min(copies, 2), -1)).mean(1)
+            values[:, drawn.units, :, own] = result.permute(1, 2, 3, 0).numpy()
+            within[:, drawn.units] += np.stack(shares) * len(result) / self.draws
         return values, within.min(0) >= LEAST_SUPPORT
+
+    def _pieces(self, copies: int) -> Iterator[tuple[slice, Drawn]]:
+        """Each member's draws for a few units at a time, so that their paths stay few."""
+        paths_per_unit = copies * math.ceil(self.draws / len(self.posterior.members))
+        for chunk in self.records.chunks(max(8_000_000 // self.draws, 1)):
+            parts = min(math.ceil(len(chunk) * paths_per_unit / CHUNK_PATHS), len(chunk))
+            for units in np.array_split(chunk, parts):
+                yield from self.posterior.drawn(self.records, units, "all", self.draws, self.seed)
 
     def _run(self, drawn: Drawn, plan: Tensor | Rule, copies: int) -> tuple[Tensor, Tensor]:
         """One plan's ``(draw, copy, unit, step)`` values, and the share of paths within support.
@@ -124,9 +126,8 @@ class Rollout:
         """Paths that stand at each unit's last row, and that row."""
         batch = drawn.batch
         unit, last = torch.arange(batch.shape[0]), batch.present.sum(1) - 1
-        history = self.records.history(self.records.rows(drawn.units)[0]).map(
-            lambda x: x[unit, last]
-        )
+        rows, _ = self.records.rows(drawn.units)
+        history = self.records.history(rows).map(lambda field: field[unit, last])
         latent = drawn.latent[:, unit, last.clamp(max=drawn.latent.shape[2] - 1)]
         paths = Paths.start(drawn, self.records.encoding, history, latent, copies)
         state = drawn.member.model.state_after(batch)
@@ -144,10 +145,8 @@ class Rollout:
         current, change = paths.history.covariates[:, 0], (terms @ weights).flatten(0, 1)
         covariates = self.dynamics.step(current, change, normal, uniform, encoding)[:, None]
         for covariate, span in encoding.spans():
-            if covariate.name in self.schedule.covariates:
-                covariates[..., span] = paths.spread(
-                    self.schedule.covariates[covariate.name][units, step]
-                )
+            if (known := self.schedule.covariates.get(covariate.name)) is not None:
+                covariates[..., span] = paths.spread(known[units, step])
             elif covariate.name == encoding.columns.time:
                 covariates[..., span] = paths.spread(torch.from_numpy(covariate.standardise(clock)))
         paths.advance(row, torch.ones(1), paths.spread(encoding.calendar.trend(clock)))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cdvae_pyro.data.tensors.batch import Batch
 from cdvae_pyro.data.tensors.coding import SMALLEST_INDICATOR_SCALE
+from cdvae_pyro.data.tensors.features import Features
 from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, Records
 from cdvae_pyro.models.propensity import Propensity
 
@@ -58,27 +59,12 @@ class CommonSupport:
     @torch.no_grad()
     def learn(cls, records: Records, propensity: Propensity) -> CommonSupport:
         """Count the arms in a training panel."""
-        panel, scale = records.panel, records.encoding.outcome
-        previous = np.nan_to_num(2 * np.roll(panel.treatment, 1), nan=1).astype(np.int64)
-        previous[panel.starts[:-1]] = 1
-        cell = ((records.period.numpy() * 3 + previous) * 2 + (panel.treatment == 1))[
-            panel.complete
-        ]
-        periods = records.encoding.calendar.periods + 1
-        counts = np.bincount(cell, minlength=periods * 6).reshape(periods, 3, 2)
-
         sample, extremes = [], []
         for units in records.chunks(SAMPLE_ROWS // 4, records.sample()):
             batch = records.batch(units)
             columns = [propensity(batch).mean(0), batch.previous_treatment + 1, batch.treatment]
             sample.append(torch.stack(columns)[:, batch.observed])
             extremes.append(torch.stack(batch.inputs[batch.present].aminmax(dim=0)))
-        low, high = torch.cat(extremes).aminmax(dim=0)
-        width = torch.full_like(low, torch.finfo(low.dtype).max / 2)
-        features = records.encoding.features
-        bounded = features.positions("covariates") + features.positions("outcomes")[:1]
-        # An indicator whose rarer value the sample missed has no width, and is no outlier.
-        width[bounded] = (high - low)[bounded].clamp(min=1 / SMALLEST_INDICATOR_SCALE + 0.01)
         log_odds, state, treated = torch.cat(sample, 1)
         least = [
             [
@@ -87,12 +73,12 @@ class CommonSupport:
             ]
             for s in range(3)
         ]
-        adjusts = scale.first_spread <= WORST_FIRST_SPREAD * scale.spread
+        scale = records.encoding.outcome
         return cls(
-            torch.from_numpy(_occurs(counts)),
-            torch.tensor(least),
-            adjusts,
-            torch.stack([low - width, high + width]),
+            occurs=torch.from_numpy(_occurs(_counts(records))),
+            least=torch.tensor(least),
+            adjusts_first=scale.first_spread <= WORST_FIRST_SPREAD * scale.spread,
+            reach=_reach(torch.cat(extremes), records.encoding.features),
         )
 
     def arms(self, batch: Batch, log_odds: Tensor) -> Tensor:
@@ -100,10 +86,8 @@ class CommonSupport:
         state = batch.previous_treatment.long() + 1
         likely = torch.stack([-log_odds, log_odds], -1) >= self.least[state]
         adjusted = ~batch.first[..., None] | self.adjusts_first
-        near = ((batch.inputs >= self.reach[0]) & (batch.inputs <= self.reach[1])).all(
-            -1, keepdim=True
-        )
-        return self.occurs[batch.period, state] & likely & adjusted & near
+        near = (batch.inputs >= self.reach[0]) & (batch.inputs <= self.reach[1])
+        return self.occurs[batch.period, state] & likely & adjusted & near.all(-1, keepdim=True)
 
     @torch.no_grad()
     def by_row(self, records: Records, propensity: Propensity) -> np.ndarray:
@@ -113,6 +97,24 @@ class CommonSupport:
             batch, (rows, present) = records.batch(units), records.rows(units)
             result[rows[present]] = self.arms(batch, propensity(batch).mean(0))[present]
         return result.numpy()
+
+
+def _reach(inputs: Tensor, features: Features) -> Tensor:
+    low, high = inputs.aminmax(dim=0)
+    width = torch.full_like(low, torch.finfo(low.dtype).max / 2)
+    bounded = features.positions("covariates") + features.positions("outcomes")[:1]
+    # An indicator whose rarer value the sample missed has no width, and is no outlier.
+    width[bounded] = (high - low)[bounded].clamp(min=1 / SMALLEST_INDICATOR_SCALE + 0.01)
+    return torch.stack([low - width, high + width])
+
+
+def _counts(records: Records) -> np.ndarray:
+    """The number of complete rows, ``(period, previous, arm)``."""
+    panel, shape = records.panel, (records.encoding.calendar.periods + 1, 3, 2)
+    previous = np.nan_to_num(2 * np.roll(panel.treatment, 1), nan=1).astype(np.int8)
+    previous[panel.starts[:-1]] = 1
+    cell = np.ravel_multi_index((records.period.numpy(), previous, panel.treatment == 1), shape)
+    return np.bincount(cell[panel.complete], minlength=math.prod(shape)).reshape(shape)
 
 
 def _occurs(counts: np.ndarray) -> np.ndarray:

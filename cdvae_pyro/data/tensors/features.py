@@ -103,9 +103,8 @@ class Features:
             elif family in ("treatments", "position"):
                 scale[i] = scale[i].clamp(min=SMALLEST_INDICATOR_SCALE)
         if self.outcome_lags:  # nearly always 0, so its own spread would make it enormous
-            scale[names.index("only earlier outcome")] = scale[names.index("outcome lag 1")].clamp(
-                min=1e-3
-            )
+            lag, only = names.index("outcome lag 1"), names.index("only earlier outcome")
+            scale[only] = scale[lag].clamp(min=1e-3)
         varies = values.amax(0) - values.amin(0) > 1e-6
         varies[0] = True
         if history.seen.max() < 2:  # second rows need no terms of their own if none come later

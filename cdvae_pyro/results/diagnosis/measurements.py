@@ -134,9 +134,7 @@ def _echoes(part: HeldOut, pit: Tensor) -> Tensor:
     """With a static u, one-step surprises are uncorrelated. With drift, nearby ones agree."""
     loadings = part.decoded.observed.linearised().loadings[0]
     direction = torch.nn.functional.normalize(loadings, dim=-1)
-    pull = (
-        direction
-        * (torch.special.ndtri(pit.clamp(1e-3, 1 - 1e-3)) * part.batch.observed)[..., None]
-    )
+    surprise = torch.special.ndtri(pit.clamp(1e-3, 1 - 1e-3)) * part.batch.observed
+    pull = direction * surprise[..., None]
     lags = range(1, DRIFT_LAGS + 1)
     return torch.stack([(pull[:, lag:] * pull[:, :-lag]).sum((1, 2)) for lag in lags]).sum(0)
