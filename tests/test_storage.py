@@ -142,7 +142,7 @@ def test_a_new_process_gives_identical_draws(frame, tmp_path):
         np.testing.assert_array_equal(there, here["answers"](fit, rows), err_msg=name)
     objects = cp.load(tmp_path / "objects.safetensors").estimator
     assert (objects.weighting, objects.kl_schedule) == (cp.Overlap(math.inf), cp.Cyclical(2))
-    assert cp.load(tmp_path / "drifting.safetensors").estimator.latent.persistence == (0.9, 0.5)
+    assert cp.load(tmp_path / "drifting.safetensors").estimator.latent.persistence == (0.9, 0.7)
     assert cp.load(tmp_path / "mixed.safetensors").estimator == estimators["mixed"]
 
 

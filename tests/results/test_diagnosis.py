@@ -11,7 +11,9 @@ def diagnosed(simulation, estimator=None):
 
 def test_a_sound_fit_has_nothing_serious_and_says_so_in_numbers(linear_fit, linear):
     diagnosis = linear_fit.diagnose(linear.panel)
-    checks = "overlap balance confounding calibration heterogeneity latent drift convergence"
+    checks = (
+        "overlap balance confounding calibration outliers heterogeneity latent drift convergence"
+    )
     assert set(diagnosis.to_frame().index) == set(checks.split())
     assert not diagnosis.serious and "[serious]" not in repr(linear_fit)
     assert "200 units, 2,400 rows" in repr(linear_fit)
