@@ -25,7 +25,7 @@ from cdvae_pyro.inference.training import Objective, Trainer
 from cdvae_pyro.likelihoods import LIKELIHOODS, Likelihood, Normal, check_family
 from cdvae_pyro.models.dynamics import Dynamics
 from cdvae_pyro.precision import methods_in_float32
-from cdvae_pyro.results.arguments import MOST_DRAWS, check_whole
+from cdvae_pyro.results.arguments import check_draws, check_whole
 from cdvae_pyro.results.draws import Draws, row_labels
 from cdvae_pyro.results.fit import Fit, Run
 from cdvae_pyro.results.prior import prior_outcomes
@@ -106,8 +106,7 @@ class Estimator:
         The panel sets the scales, so nothing is fitted but the outcome's typical level, persistence
         and step. Rows are all marked supported, since support is learned in a fit.
         """
-        check_whole("draws", draws, 1, MOST_DRAWS)
-        check_seed(seed)
+        check_draws(draws, seed)
         records = self._records(panel)
         build, scale = partial(self.build, records.encoding), records.encoding.outcome
         return Draws(
@@ -165,7 +164,6 @@ class Estimator:
         roots = fit_last_layer(trainer.best, records, ranks).cpu()
 
         ensemble.load_state_dict(trainer.best.ensemble.state_dict())
-        ensemble.zero_grad()
         ensemble = ensemble.cpu().eval()
         fit = Fit(
             estimator=self,

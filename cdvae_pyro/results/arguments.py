@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from cdvae_pyro.errors import LimitError, SettingError
+from cdvae_pyro.inference.seeding import check_seed
 
 #: The most draws of one result, and the most values (rows × draws) held in memory at once.
 MOST_DRAWS, MOST_VALUES = 20_000, 200_000_000
@@ -25,6 +26,12 @@ def check_whole(name: str, value: object, least: int, most: int) -> None:
         raise SettingError(
             f"{name} must be a whole number from {least} to {most:,}, not {value!r}."
         )
+
+
+def check_draws(draws: int, seed: int) -> None:
+    """Refuse a number of draws or a seed that cannot be used."""
+    check_whole("draws", draws, 1, MOST_DRAWS)
+    check_seed(seed)
 
 
 def check_prob(prob: object) -> None:

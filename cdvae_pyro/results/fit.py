@@ -27,11 +27,10 @@ from cdvae_pyro.models.mixed import MixedModel
 from cdvae_pyro.models.outcome import OutcomeModel
 from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.results.arguments import (
-    MOST_DRAWS,
     check_choice,
+    check_draws,
     check_prob,
     check_size,
-    check_whole,
 )
 from cdvae_pyro.results.averages import Scores, Target, average_table, grouping
 from cdvae_pyro.results.coefficients import coefficient_table
@@ -198,7 +197,7 @@ class Fit:
 
     def latents(self, panel: Any, draws: int = 400, seed: int = 0) -> Latents:
         """The posterior of u for each unit, in the axes of the first member."""
-        _check_draws(draws, seed)
+        check_draws(draws, seed)
         return Latents.infer(self.posterior, self.records(panel), draws, seed)
 
     def average_effect(
@@ -332,7 +331,7 @@ class Fit:
         """
         from cdvae_pyro.results.arviz import to_arviz
 
-        _check_draws(draws, seed)
+        check_draws(draws, seed)
         return to_arviz(self, self.panel(panel), draws, seed, log_likelihood)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -370,7 +369,7 @@ class Fit:
     ) -> Draws:
         """Draws of an effect or, if each row's ``arm`` is given, of an outcome under it."""
         check_choice("given", given, ("all", "past"))
-        _check_draws(draws, seed)
+        check_draws(draws, seed)
         arms = self.support.by_row(records, self.ensemble.propensity)
         supported = arms.min(1)
         if arm is not None:
@@ -396,12 +395,7 @@ class Fit:
         draws: int,
         seed: int,
     ) -> Rollout:
-        _check_draws(draws, seed)
+        check_draws(draws, seed)
         records = self.records(panel)
         schedule = Schedule.read(records.panel, self.encoding, plans, known, horizon)
         return Rollout(self.posterior, self.dynamics, self.support, records, schedule, draws, seed)
-
-
-def _check_draws(draws: int, seed: int) -> None:
-    check_whole("draws", draws, 1, MOST_DRAWS)
-    check_seed(seed)

@@ -64,20 +64,7 @@ class Records:
     @classmethod
     def encode(cls, panel: Panel, encoding: Encoding) -> Records:
         """Apply a fit's encoding to any panel."""
-        _check_roles(panel, encoding)
-        missing = [c.name for c in encoding.covariates if c.name not in panel.covariates]
-        if missing:
-            raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")
-        if (panel.exposure is None) != (encoding.columns.exposure is None):
-            raise PanelError(
-                f"The fit has exposure={encoding.columns.exposure!r} but this panel has "
-                f"exposure={panel.columns.exposure!r}. Build the panel as for fitting."
-            )
-        if panel.time_kind != encoding.calendar.kind:
-            raise PanelError(
-                f"Time {panel.columns.time!r} is of the kind {panel.time_kind!r}, but the fit's "
-                f"was {encoding.calendar.kind!r}. Write times as they were for fitting."
-            )
+        _check_matches(panel, encoding)
         check_support(panel, encoding.outcome.support)
         return cls._encode(panel, encoding, _covariate_columns(panel, encoding.covariates))
 
@@ -161,8 +148,8 @@ class Records:
             yield from np.array_split(bucket, -(-len(bucket) // size))
 
 
-def _check_roles(panel: Panel, encoding: Encoding) -> None:
-    """Refuse a panel whose treatment or outcome is not what the fit learned about."""
+def _check_matches(panel: Panel, encoding: Encoding) -> None:
+    """Refuse a panel whose columns are not those that the fit learned about."""
     for role in ("treatment", "outcome"):
         fitted, given = getattr(encoding.columns, role), getattr(panel.columns, role)
         if given != fitted:
@@ -174,6 +161,19 @@ def _check_roles(panel: Panel, encoding: Encoding) -> None:
                 f"and {encoding.arms[1]!r} as treated, but this panel takes {given!r} for "
                 f"{('untreated', 'treated')[code]}. Use the same labels, and the same treated=."
             )
+    missing = [c.name for c in encoding.covariates if c.name not in panel.covariates]
+    if missing:
+        raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")
+    if (panel.exposure is None) != (encoding.columns.exposure is None):
+        raise PanelError(
+            f"The fit has exposure={encoding.columns.exposure!r} but this panel has "
+            f"exposure={panel.columns.exposure!r}. Build the panel as for fitting."
+        )
+    if panel.time_kind != encoding.calendar.kind:
+        raise PanelError(
+            f"Time {panel.columns.time!r} is of the kind {panel.time_kind!r}, but the fit's "
+            f"was {encoding.calendar.kind!r}. Write times as they were for fitting."
+        )
 
 
 def _covariate_columns(panel: Panel, covariates: tuple[Covariate, ...]) -> Tensor:
