@@ -86,7 +86,7 @@ def _baseline_answers(effects: pd.DataFrame, outcome: pd.DataFrame, latents: str
 
 def _panels(task: Task, latents: str | None) -> list[Any]:
     """The training and the scored panel, with the "true" or "inferred" u as covariates."""
-    from cdvae_pyro.data.panel import Panel
+    from cdvae_pyro.panel.panel import Panel
 
     simulations = (task.train, task.test)
     if latents is None:

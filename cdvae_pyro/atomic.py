@@ -1,7 +1,5 @@
 """Files that appear whole or not at all."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterator
@@ -28,3 +26,16 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
         raise StorageError(
             f"{str(path)!r} cannot be written: {error.strerror or error}."
         ) from error
+
+
+def destination(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
+    """Where to write. A file that is already there is refused, unless ``overwrite``."""
+    path = expanded(path)
+    if os.path.lexists(path) and not overwrite:
+        raise StorageError(f"{str(path)!r} exists. Pass overwrite=True to replace it.")
+    return path
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A path with any ``~`` resolved."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on "~nobody")

@@ -1,7 +1,5 @@
 """Independence from the caller's choice of torch's default type and of inference mode."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

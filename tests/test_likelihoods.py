@@ -122,7 +122,7 @@ def exact(case, sketch, as_panel):
     likelihood, frame = case
     panel = as_panel(frame)
     fit = sketch(cp.MixedEffects(likelihood, members=1, random_slopes=[]), panel)
-    fit.model.scale.data[:] = torch.tensor([0.8, 0.9])
+    fit.model.decoder.scale.data[:] = torch.tensor([0.8, 0.9])
     fit = replace(fit, roots=torch.zeros_like(fit.roots))
     return fit, panel, Quadrature(fit, panel)
 

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import cdvae_pyro as cp
+from cdvae_pyro.queries.diagnosis.findings import Finding
 from cdvae_pyro.report import Report, blocks, sections
-from cdvae_pyro.results.diagnosis.findings import Finding
 
 OUTCOME, COVARIATE = "<script>$y_$ & 賃金", '<img src="x"> $\\alpha$'
 

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from cdvae_pyro.baselines.inputs import Inputs
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.queries.draws import in_input_order, row_labels
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,14 +46,4 @@ class BaselineFit(ABC):
 
 def by_row(panel: Panel, **columns: np.ndarray) -> pd.DataFrame:
     """Columns that follow the panel's sorted order, put back in the order of its input."""
-    keys = {"unit": panel.columns.unit, "time": panel.columns.time}
-    unsort = np.argsort(panel.order)
-    return pd.DataFrame(
-        {name: _column(panel.frame, key) for name, key in keys.items()}
-        | {name: values[unsort] for name, values in columns.items()},
-        index=panel.frame.index,
-    )
-
-
-def _column(frame: pd.DataFrame, name: str) -> pd.api.extensions.ExtensionArray:
-    return (frame[name] if name in frame else frame.index.get_level_values(name)).array
+    return row_labels(panel).assign(**{k: in_input_order(panel, v) for k, v in columns.items()})

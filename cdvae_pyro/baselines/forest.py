@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from cdvae_pyro.baselines.fit import BaselineFit, by_row
-from cdvae_pyro.baselines.inputs import Inputs, complete
-from cdvae_pyro.data.panel import Panel
+from cdvae_pyro.baselines.inputs import Inputs
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.panel.panel import Panel
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class CausalForest:
         except ModuleNotFoundError as error:
             raise ImportError("CausalForest needs: pip install 'cdvae_pyro[forest]'") from error
 
-        inputs, rows = Inputs.learn(panel), complete(panel)
+        inputs, rows = Inputs.learn(panel), panel.complete
         treatment = panel.treatment[rows]
         half = np.repeat(panel.folds(2), panel.lengths)[rows]
         if min(np.count_nonzero(treatment[half == h] == arm) for h in (0, 1) for arm in (0, 1)) < 2:

@@ -1,20 +1,14 @@
 """A panel as the standardised columns that the baselines read, in the panel's sorted order."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from cdvae_pyro.data.panel import Panel
-from cdvae_pyro.data.tensors.coding import Covariate, carry_forward
-from cdvae_pyro.data.tensors.encoding import Calendar
 from cdvae_pyro.errors import PanelError
-
-
-def complete(panel: Panel) -> np.ndarray:
-    """Whether each row has both its treatment and its outcome."""
-    return ~np.isnan(panel.treatment + panel.outcome)
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms.calendar import Calendar
+from cdvae_pyro.terms.covariates import Covariate, carry_forward
 
 
 def lagged(values: np.ndarray, panel: Panel, lag: int = 1) -> np.ndarray:
@@ -34,9 +28,9 @@ class Inputs:
     scale: float
 
     @classmethod
-    def learn(cls, panel: Panel) -> Inputs:
+    def learn(cls, panel: Panel) -> Self:
         """Read them off a panel, which must be able to show an effect."""
-        rows = complete(panel)
+        rows = panel.complete
         if len(np.unique(panel.treatment[rows])) < 2:
             raise PanelError(
                 f"Outcome {panel.columns.outcome!r} is not recorded under both values of "
@@ -65,10 +59,8 @@ class Inputs:
             raise PanelError(
                 "Build this panel with exposure= and the kind of time used in fitting."
             )
-        gaps = np.diff(panel.clock, prepend=0.0)
-        gaps[panel.starts[:-1]] = self.calendar.step
         columns = [covariate.columns(panel) for covariate in self.covariates]
-        columns.append(self.calendar.steps(gaps).log().numpy())
+        columns.append(self.calendar.elapsed(panel).log().numpy())
         if panel.exposure is not None:
             columns.append(np.nan_to_num(np.log(carry_forward(panel.exposure, panel))))
         return np.column_stack(columns).astype(np.float32)

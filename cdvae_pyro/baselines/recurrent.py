@@ -1,7 +1,5 @@
 """RMSM and CRN: an encoder for this period's outcome, and a decoder for later ones."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,8 +14,8 @@ from cdvae_pyro.baselines.inputs import Inputs, lagged
 from cdvae_pyro.baselines.recurrent_fit import RecurrentFit
 from cdvae_pyro.baselines.search import Problem, Search, Trial, choose
 from cdvae_pyro.baselines.sequences import SequenceNetwork, Spans
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
 
 #: Searches for the network of the named stage.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cdvae_pyro.baselines.fit import BaselineFit
 from cdvae_pyro.baselines.sequences import SequenceNetwork, Spans
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.simulate.plan_pairs import paired_plans
 

@@ -1,14 +1,12 @@
 """Training a sequence network, and choosing its settings on held-out units."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -66,7 +64,7 @@ class Search:
             raise SettingError("Every network of a Search needs at least one Setting.")
 
     @classmethod
-    def only(cls, setting: Setting) -> Search:
+    def only(cls, setting: Setting) -> Self:
         """No search: one setting for every network."""
         return cls(*[(setting,)] * 4)
 
@@ -84,25 +82,18 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """What one network is to learn. Tensors have one entry per row, with NaN for a blank.
+    """What one network is to learn. Tensors have one entry per row, with NaN for a blank."""
 
-    Attributes
-    ----------
-    target
-        "treatment" for a propensity, "outcome" for a regression, and "balanced" for a regression
-        whose representation is also trained to hide the treatment.
-    weigh
-        Maps a batch's ``(span, step)`` rows to the weights of their squared errors.
-    context
-        For a decoder, what is known at the end of each row.
-    """
-
+    #: "treatment" for a propensity, "outcome" for a regression, and "balanced" for a regression
+    #: whose representation is also trained to hide the treatment.
     target: Literal["treatment", "outcome", "balanced"]
     spans: Spans
     inputs: Tensor
     treatment: Tensor
     outcome: Tensor
+    #: Maps a batch's ``(span, step)`` rows to the weights of their squared errors.
     weigh: Callable[[Tensor], Tensor] | None = None
+    #: For a decoder, what is known at the end of each row.
     context: Tensor | None = None
 
     @property

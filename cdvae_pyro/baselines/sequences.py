@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cdvae_pyro.data.panel import Panel
+from cdvae_pyro.panel.panel import Panel
 
 State = tuple[Tensor, Tensor]
 
@@ -51,22 +50,9 @@ class Spans:
             yield first + step.minimum(length - 1), step < length
 
 
-class _ReverseGradient(torch.autograd.Function):
-    """The identity, whose gradient is multiplied by −strength."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, strength: float) -> Tensor:
-        ctx.strength = strength
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return -ctx.strength * gradient, None
-
-
 def reverse_gradient(values: Tensor, strength: float) -> Tensor:
     """Make whatever produced `values` work against whatever is trained on the result."""
-    return _ReverseGradient.apply(values, strength)
+    return values.detach() - strength * (values - values.detach())
 
 
 class SequenceNetwork(nn.Module):

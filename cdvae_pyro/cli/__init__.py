@@ -1,7 +1,5 @@
 """The command ``cdvae-pyro``. Nothing heavy is imported until its arguments have been checked."""
 
-from __future__ import annotations
-
 import io
 import sys
 import warnings

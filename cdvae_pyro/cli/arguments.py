@@ -1,13 +1,11 @@
 """The command's arguments."""
 
-from __future__ import annotations
-
 import argparse
 import csv
 from pathlib import Path
 from typing import NoReturn
 
-from cdvae_pyro import __version__
+from cdvae_pyro.version import __version__
 
 # Written out, because the modules that define them take seconds to import.
 LIKELIHOODS = (

@@ -1,13 +1,12 @@
 """One function for each subcommand. Each checks its outputs first, and only then imports torch."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import cdvae_pyro as cp
+from cdvae_pyro.arguments import MOST_DRAWS, check_whole
 from cdvae_pyro.cli import messages
 from cdvae_pyro.cli.outputs import check_free, unused, with_folder
 
@@ -34,7 +33,7 @@ def fit(options: Namespace) -> None:
     check_free(checkpoints, [options.file], overwrite=True)
     if options.model == "mixed" and options.latent != "static":
         raise cp.SettingError("--latent drifting needs --model cdvae.")
-    _check_draws(options)
+    check_whole("--draws", options.draws, 1, MOST_DRAWS)
     panel = _read(options, {role: getattr(options, role) for role in _ROLES})
 
     estimator = (
@@ -61,7 +60,7 @@ def fit(options: Namespace) -> None:
 def effects(options: Namespace) -> None:
     """Write the effects of a saved fit for the rows of a file."""
     check_free([options.out], [options.fit, options.file], overwrite=options.overwrite)
-    _check_draws(options)
+    check_whole("--draws", options.draws, 1, MOST_DRAWS)
     fitted = cp.load(options.fit)
     panel = _read(options, asdict(fitted.encoding.columns))
     print(messages.as_options(repr(fitted)))
@@ -82,12 +81,6 @@ def simulate(options: Namespace) -> None:
         "  --unit unit --time time --treatment treatment --outcome outcome "
         f"--covariates {','.join(simulation.covariates)} --likelihood {simulation.likelihood}"
     )
-
-
-def _check_draws(options: Namespace) -> None:
-    from cdvae_pyro.results.arguments import MOST_DRAWS, check_whole
-
-    check_whole("--draws", options.draws, 1, MOST_DRAWS)
 
 
 def _read(options: Namespace, roles: dict[str, Any]) -> cp.Panel:

@@ -1,7 +1,5 @@
 """The demo: a simulated panel whose effects are known, and a real one."""
 
-from __future__ import annotations
-
 import textwrap
 import time
 from importlib.util import find_spec

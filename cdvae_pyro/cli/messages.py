@@ -1,7 +1,5 @@
 """Errors as one line, in the command's own terms."""
 
-from __future__ import annotations
-
 import re
 import sys
 

@@ -1,7 +1,5 @@
 """Making sure, before any work, that results can be written and that nothing is lost by it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from itertools import count

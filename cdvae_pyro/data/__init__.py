@@ -1,1 +1,1 @@
-"""From a table or a file to a validated panel, and from a panel to padded tensors."""
+"""Files to panels, and results to files."""

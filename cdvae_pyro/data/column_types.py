@@ -1,19 +1,17 @@
 """Giving a file's text columns their types, by the role of each."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from cdvae_pyro.data.cells import CODE, NUMBER, TEXT, Cells, is_blank, matches, spell
-from cdvae_pyro.data.clock import MONTH_DOT_YEAR, blame_distinct
-from cdvae_pyro.data.columns import listed, quoted
-from cdvae_pyro.data.dates import names_a_day, parse_dates
 from cdvae_pyro.data.numerals import MARKS, Numerals
-from cdvae_pyro.data.tables import Table
-from cdvae_pyro.data.units import PLAIN_INTEGER
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.cells import CODE, NUMBER, TEXT, Cells, is_blank, matches, spell
+from cdvae_pyro.panel.clock import MONTH_DOT_YEAR, blame_distinct
+from cdvae_pyro.panel.columns import listed, quoted
+from cdvae_pyro.panel.dates import names_a_day, parse_dates
+from cdvae_pyro.panel.tables import Table
+from cdvae_pyro.panel.units import PLAIN_INTEGER
 
 _FIRST_ROWS = 1_000
 _FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")

@@ -1,7 +1,5 @@
 """CSV, TSV and their kin as a grid of text."""
 
-from __future__ import annotations
-
 import csv
 import io
 import itertools
@@ -15,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from cdvae_pyro.data.cells import TEXT
 from cdvae_pyro.data.headers import HEADER_ROWS, find_header, name_columns
 from cdvae_pyro.data.sheet import Sheet, title_note
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.cells import TEXT
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 

@@ -1,7 +1,5 @@
 """Files that store their own types: workbooks, Parquet and Stata."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,12 +10,12 @@ import pandas as pd
 from pandas.api import types
 from python_calamine import CalamineWorkbook, MergedCellsNotSupported
 
-from cdvae_pyro.data.cells import spell
-from cdvae_pyro.data.columns import Columns, listed, loose
 from cdvae_pyro.data.headers import HEADER_ROWS, find_header, holds, name_columns
 from cdvae_pyro.data.sheet import Sheet, title_note
-from cdvae_pyro.data.tables import Table
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.cells import spell
+from cdvae_pyro.panel.columns import Columns, listed, loose
+from cdvae_pyro.panel.tables import Table
 
 
 def read_workbook(data: bytes, names: Sequence[str], sheet: str | None) -> Sheet:

@@ -1,12 +1,10 @@
 """Finding a file's header: it is the row that holds the names the user asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from cdvae_pyro.data.columns import loose, unknown_column
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.columns import loose, unknown_column
 
 Place = TypeVar("Place")
 

@@ -1,14 +1,12 @@
 """Numbers as people write them: decimal commas, grouped thousands, currencies and percents."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from cdvae_pyro.data.cells import Cells, matches
+from cdvae_pyro.panel.cells import Cells, matches
 
 MARKS = {".": "point", ",": "comma"}
 

@@ -1,19 +1,17 @@
 """From a file on disk to a panel."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from cdvae_pyro.data.column_types import type_columns, type_dates
-from cdvae_pyro.data.columns import Columns, Label
 from cdvae_pyro.data.delimited import read_delimited
 from cdvae_pyro.data.formats import read_parquet, read_stata, read_workbook
 from cdvae_pyro.data.numerals import MARKS
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.panel.columns import Columns, Label
+from cdvae_pyro.panel.panel import Panel
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 

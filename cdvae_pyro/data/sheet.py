@@ -1,18 +1,16 @@
 """The cells under a file's header, and which of their rows are data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
-from cdvae_pyro.data.cells import TEXT, matches
-from cdvae_pyro.data.columns import Columns, loose, quoted
 from cdvae_pyro.data.headers import name_columns
-from cdvae_pyro.data.tables import Table
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.cells import TEXT, matches
+from cdvae_pyro.panel.columns import Columns, loose, quoted
+from cdvae_pyro.panel.tables import Table
 
 # "SUM" and "ALL" are left alone, because they are also country and currency codes.
 _TOTAL = r"(?i:(grand |sub-? ?)?totals?|average|mean):?|[Ss]um:?"

@@ -1,7 +1,5 @@
 """Writing a table of results so that a spreadsheet shows it as it is."""
 
-from __future__ import annotations
-
 import codecs
 import os
 from pathlib import Path

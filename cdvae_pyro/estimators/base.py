@@ -1,7 +1,5 @@
 """The steps of a fit, which are the same for every model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -11,30 +9,37 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from cdvae_pyro.data.panel import Panel
-from cdvae_pyro.data.tensors.encoding import Encoding
-from cdvae_pyro.data.tensors.records import Records
-from cdvae_pyro.data.tensors.spikes import refuse_spikes
+from cdvae_pyro.arguments import check_draws, check_seed, check_whole
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.inference.checkpoints import Checkpoint
-from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.ensemble import Blueprint, Ensemble, Parts
 from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
-from cdvae_pyro.inference.seeding import check_seed, seeded
 from cdvae_pyro.inference.training import Objective, Trainer
-from cdvae_pyro.likelihoods import LIKELIHOODS, Likelihood, Normal, check_family
-from cdvae_pyro.models.dynamics import Dynamics
+from cdvae_pyro.likelihoods.base import Likelihood, check_family
+from cdvae_pyro.likelihoods.families import LIKELIHOODS
+from cdvae_pyro.models.architecture import Architecture, Hidden, Linear, Logistic, Network, Reads
+from cdvae_pyro.models.transition import Transition
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
-from cdvae_pyro.results.arguments import check_draws, check_whole
-from cdvae_pyro.results.draws import Draws, row_labels
-from cdvae_pyro.results.fit import Fit, Run
-from cdvae_pyro.results.prior import prior_outcomes
-from cdvae_pyro.results.support import CommonSupport
+from cdvae_pyro.queries.diagnosis.checks import diagnose
+from cdvae_pyro.queries.diagnosis.findings import Run
+from cdvae_pyro.queries.drawn import Drawn, by_row
+from cdvae_pyro.queries.draws import Draws, row_labels
+from cdvae_pyro.queries.prior import prior_chunks
+from cdvae_pyro.queries.support import CommonSupport
+from cdvae_pyro.seeding import seeded
+from cdvae_pyro.terms import Encoding, Records
+from cdvae_pyro.terms import terms as t
+from cdvae_pyro.terms.spikes import refuse_spikes
 
 Part = TypeVar("Part")
 MOST_MEMBERS = 20
 #: The diagnosis that every fit runs on itself looks at about this many rows.
 SELF_CHECK_ROWS = 20_000
+#: Where hidden layers clip their inputs, and the sizes in the propensity's :class:`Logistic`.
+INPUT_BOUND, PROPENSITY_WIDTH, PROPENSITY_GAINS = 5.0, 12, (2, 8)
 
 
 def resolve(setting: str, value: Any, named: Mapping[str, Callable[[], Part]], base: type) -> Part:
@@ -45,6 +50,12 @@ def resolve(setting: str, value: Any, named: Mapping[str, Callable[[], Part]], b
         own = f"an instance of {base.__name__}"
         raise SettingError(f"{setting} must be one of {list(named)} or {own}, not {value!r}.")
     return value  # type: ignore[return-value]
+
+
+def latest_inputs(encoding: Encoding) -> Reads:
+    """The inputs that a recurrent network needs: x_t, w_t−1, y_t−1 and where the row stands."""
+    now = t.Intercept, t.Covariates, t.NormalScores, t.OutcomeLags, t.Start, t.Timing, t.Trend
+    return tuple(sorted(encoding.inputs.positions(*now) + encoding.previous_treatment()))
 
 
 @methods_in_float32
@@ -72,8 +83,12 @@ class Estimator:
         """What training minimises."""
         raise NotImplementedError
 
-    def build(self, encoding: Encoding, members: int) -> Ensemble:
-        """An untrained ensemble, drawn with torch's global generator."""
+    def parts(self) -> Parts:
+        """The modules that these settings name."""
+        return Parts(self.family())
+
+    def decoder(self, encoding: Encoding) -> Network | Linear:
+        """The decoder's architecture."""
         raise NotImplementedError
 
     def fit(
@@ -98,7 +113,30 @@ class Estimator:
         checkpoint : path, optional
             A file in which training keeps its state. If it exists, training resumes from it.
         """
-        return self._train(self._records(panel), seed, progress, device, checkpoint)
+        check_seed(seed)
+        records, place = self._records(panel), _device(device)
+        blueprint = self._blueprint(records.encoding, Transition.learn(records))
+        with seeded(seed):
+            ensemble = blueprint.build(self.members)
+        _check_folds(panel, ensemble)
+        ranks = Ranks.join()
+        with torch.enable_grad():
+            trainer = Trainer(
+                ensemble, records, self.objective(), seed=seed, device=place, ranks=ranks
+            )
+            kept = None if checkpoint is None else Checkpoint(checkpoint, trainer, repr(self))
+            if kept:
+                kept.restore()
+            stopped = trainer.run(progress, kept.write if kept else None)
+        roots = fit_last_layer(trainer.best, records, ranks).cpu()
+
+        for propensity in (False, True):
+            ensemble.take(trainer.best, propensity=propensity)
+        support = CommonSupport.learn(records, ensemble.cpu().eval().model.propensity)
+        run = Run(int(seed), panel.n_units, len(panel), stopped)
+        fit = Fit(self, blueprint, ensemble, roots, support, trainer.history(), run)
+        found = diagnose(fit.posterior, records, SELF_CHECK_ROWS, seed, fit.history, stopped)
+        return replace(fit, run=replace(run, serious=found.serious))
 
     def prior_predictive(self, panel: Panel, draws: int = 200, seed: int = 0) -> Draws:
         """Each row's outcome, one step ahead of its observed history, under the prior.
@@ -108,16 +146,11 @@ class Estimator:
         """
         check_draws(draws, seed)
         records = self._records(panel)
-        build, scale = partial(self.build, records.encoding), records.encoding.outcome
-        return Draws(
-            f"{panel.columns.outcome} under the prior",
-            row_labels(panel),
-            np.ones(len(panel), dtype=bool),
-            draws,
-            partial(prior_outcomes, build, records, draws, seed),
-            shift=scale.shift,
-            scale=scale.scale,
-        )
+        blueprint = self._blueprint(records.encoding, Transition.untrained(records.encoding))
+        chunks = partial(prior_chunks, blueprint, records, draws, seed)
+        source = partial(by_row, records, chunks, Drawn.replicates, draws)
+        name, every = f"{panel.columns.outcome} under the prior", np.ones(len(panel), bool)
+        return Draws(name, row_labels(panel), every, draws, source, records.encoding.outcome.units)
 
     def __repr__(self) -> str:
         changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
@@ -135,57 +168,25 @@ class Estimator:
                 f"Treatment {panel.columns.treatment!r} never varies among the rows that have an "
                 f"outcome {panel.columns.outcome!r}, so no effect can be learned."
             )
-        if type(self.family()) is Normal:
+        if self.family().refuses_spikes:
             refuse_spikes(panel)
-        return Records.learn(panel, self.family().support, self.lags())
+        return Records.learn(panel, self.family().link, self.lags())
 
-    def _train(
-        self,
-        records: Records,
-        seed: int,
-        progress: bool | None,
-        device: str | torch.device,
-        checkpoint: str | os.PathLike[str] | None,
-    ) -> Fit:
-        check_seed(seed)
-        panel, place = records.panel, _device(device)
-        with seeded(seed):
-            ensemble = self.build(records.encoding, self.members)
-        _check_folds(panel, ensemble)
-        ranks = Ranks.join()
-        with torch.enable_grad():
-            trainer = Trainer(
-                ensemble, records, self.objective(), seed=seed, device=place, ranks=ranks
-            )
-            kept = None if checkpoint is None else Checkpoint(checkpoint, trainer, repr(self))
-            if kept:
-                kept.restore()
-            stopped = trainer.run(progress, kept.write if kept else None)
-        roots = fit_last_layer(trainer.best, records, ranks).cpu()
-
-        ensemble.load_state_dict(trainer.best.ensemble.state_dict())
-        ensemble = ensemble.cpu().eval()
-        fit = Fit(
-            estimator=self,
-            encoding=records.encoding,
-            ensemble=ensemble,
-            roots=roots,
-            support=CommonSupport.learn(records, ensemble.propensity),
-            dynamics=Dynamics.learn(records),
-            history=trainer.history(),
-            run=Run(int(seed), panel.n_units, len(panel), stopped),
-        )
-        serious = fit.diagnosis_of(records, SELF_CHECK_ROWS, seed).serious
-        return replace(fit, run=replace(fit.run, serious=serious))
+    def _blueprint(self, encoding: Encoding, transition: Transition) -> Blueprint:
+        every = tuple(range(len(encoding.inputs)))
+        hidden = Hidden(every, INPUT_BOUND, widths=(PROPENSITY_WIDTH,), recurrent=False)
+        propensity, reads = Logistic(hidden, *PROPENSITY_GAINS), latest_inputs(encoding)
+        architecture = Architecture(self.decoder(encoding), propensity, reads, INPUT_BOUND)
+        return Blueprint(encoding, architecture, transition, self.parts())
 
 
 def _check_folds(panel: Panel, ensemble: Ensemble) -> None:
-    usable = np.logical_or.reduceat(panel.complete, panel.starts[:-1])
+    usable = np.unique(panel.unit_of_row[panel.complete])
     folds = set(ensemble.folds(panel)[usable].tolist())
     if len(folds) < 2 or not folds & set(range(ensemble.model.members)):
         raise PanelError(
             f"Column {panel.columns.unit!r} has too few units with a treatment and an outcome "
-            f"({usable.sum()}): each member must train on some and be checked on others."
+            f"({len(usable)}): each member must train on some and be checked on others."
         )
 
 

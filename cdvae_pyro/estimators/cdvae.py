@@ -1,27 +1,23 @@
 """The settings of a CDVAE."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
-from cdvae_pyro.data.tensors.encoding import Encoding
+from cdvae_pyro.arguments import check_whole
 from cdvae_pyro.errors import SettingError
-from cdvae_pyro.estimators.base import Estimator, resolve
-from cdvae_pyro.guides.encoder import Encoder, EncoderGuide, RecurrentEncoder
-from cdvae_pyro.guides.evidence import EvidenceGuide
-from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.estimators.base import INPUT_BOUND, Estimator, latest_inputs, resolve
+from cdvae_pyro.guides.encoder import Encoder, RecurrentEncoder
+from cdvae_pyro.inference.ensemble import Parts
 from cdvae_pyro.inference.schedules import SCHEDULES, Schedule
 from cdvae_pyro.inference.stopping import Pace
 from cdvae_pyro.inference.training import Objective
 from cdvae_pyro.inference.weights import WEIGHTINGS, Weighting
-from cdvae_pyro.models.cdvae import CDVAEModel
-from cdvae_pyro.models.decoder import Decoder
+from cdvae_pyro.models.architecture import Bumps, Hidden, Network
 from cdvae_pyro.models.heads import Heads, MLPHeads
-from cdvae_pyro.models.latent import LATENTS, Static
+from cdvae_pyro.models.latent import LATENTS, Latent
 from cdvae_pyro.models.priors import PRIORS, Prior, StandardNormal
-from cdvae_pyro.models.propensity import Propensity
-from cdvae_pyro.results.arguments import check_whole
+from cdvae_pyro.terms import Encoding
+from cdvae_pyro.terms.terms import RecordSoFar
 
 # None stands for what is built into the decoder and the model.
 HEADS: dict[str, Callable[[], Heads | None]] = {"linear": lambda: None, "mlp": MLPHeads}
@@ -29,6 +25,12 @@ GUIDES: dict[str, Callable[[], Encoder | None]] = {
     "evidence": lambda: None,
     "recurrent": RecurrentEncoder,
 }
+
+#: The hidden layers on a window of history, and the LSTM that may take their place.
+WIDTHS, RECURRENT_WIDTH = (32, 24), 32
+#: Each continuous input has a bump at each knot, unless there are more than MOST_CURVES of them.
+KNOTS, MOST_CURVES = (-1.6, -0.8, 0.0, 0.8, 1.6), 40
+NOISE_RANGE = 1.5
 
 PACE = Pace(annealing=160, cells=2000, learning_rate=0.02)
 #: Networks that must learn what the evidence guide computes need more and smaller steps.
@@ -67,7 +69,7 @@ class CDVAE(Estimator):
 
     _: KW_ONLY
     latent_dim: int = 6
-    latent: str | Static = "static"
+    latent: str | Latent = "static"
     prior: str | Prior = "normal"
     weighting: str | Weighting = "overlap"
     kl_schedule: str | Schedule = "cyclical"
@@ -79,8 +81,8 @@ class CDVAE(Estimator):
         check_whole("latent_dim", self.latent_dim, 0, 32)
         if self.outcome_lags is not None:
             check_whole("outcome_lags", self.outcome_lags, 0, 64)
-        latent, prior, _, encoder = self._parts()
-        if latent.drifts and (encoder is not None or type(prior) is not StandardNormal):
+        parts = self.parts()
+        if parts.latent.drifts and (parts.guide or type(parts.prior) is not StandardNormal):
             raise SettingError('A drifting latent needs guide="evidence" and prior="normal".')
         super().__post_init__()
 
@@ -88,32 +90,28 @@ class CDVAE(Estimator):
         return 1 if self.outcome_lags is None else self.outcome_lags
 
     def objective(self) -> Objective:
-        _, _, heads, encoder = self._parts()
-        quick = heads is None and encoder is None and self.outcome_lags is not None
+        parts = self.parts()
+        quick = parts.heads is None and parts.guide is None and self.outcome_lags is not None
         return Objective(
             resolve("weighting", self.weighting, WEIGHTINGS, Weighting),
             resolve("kl_schedule", self.kl_schedule, SCHEDULES, Callable),  # type: ignore[arg-type]
             PACE if quick else SLOW_PACE,
         )
 
-    def build(self, encoding: Encoding, members: int) -> Ensemble:
-        latent, prior, heads, encoder = self._parts()
-        likelihood, recurrent = self.family(), self.outcome_lags is None
-        decoder = Decoder(
-            encoding, members, self.latent_dim, likelihood.predictors, heads, recurrent=recurrent
-        )
-        model = CDVAEModel(decoder, likelihood, prior, latent)
-        guide = (
-            EvidenceGuide(model)
-            if encoder is None
-            else EncoderGuide(model, encoding.features, encoder)
-        )
-        return Ensemble(model, guide, Propensity(encoding, members))
-
-    def _parts(self) -> tuple[Static, Prior, Heads | None, Encoder | None]:
-        return (
-            resolve("latent", self.latent, LATENTS, Static),
+    def parts(self) -> Parts:
+        return Parts(
+            self.family(),
             resolve("prior", self.prior, PRIORS, Prior),
+            resolve("latent", self.latent, LATENTS, Latent),
             resolve("heads", self.heads, HEADS, Heads),
             resolve("guide", self.guide, GUIDES, Encoder),
         )
+
+    def decoder(self, encoding: Encoding) -> Network:
+        inputs = encoding.inputs
+        hidden = Hidden(tuple(inputs.other_than(RecordSoFar)), INPUT_BOUND, WIDTHS, recurrent=False)
+        if self.outcome_lags is None:
+            hidden = Hidden(latest_inputs(encoding), INPUT_BOUND, (RECURRENT_WIDTH,), True)
+        curved = inputs.continuous if len(inputs.continuous) <= MOST_CURVES else ()
+        bumps = Bumps(curved, KNOTS, width=0.5, height=3)
+        return Network(self.latent_dim, hidden, bumps, encoding.treatment.centre, NOISE_RANGE)

@@ -1,32 +1,28 @@
 """The settings of a mixed-effects model."""
 
-from __future__ import annotations
-
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from cdvae_pyro.data.panel import Panel
-from cdvae_pyro.data.tensors.encoding import Encoding
+from cdvae_pyro.arguments import check_choice
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.estimators.base import Estimator
-from cdvae_pyro.guides.evidence import EvidenceGuide
+from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.inference import nuts
-from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.inference.schedules import Constant
-from cdvae_pyro.inference.seeding import seeded
 from cdvae_pyro.inference.stopping import Pace
 from cdvae_pyro.inference.training import Objective
 from cdvae_pyro.inference.weights import Unweighted
-from cdvae_pyro.models.mixed import MixedModel, Priors
-from cdvae_pyro.models.propensity import Propensity
+from cdvae_pyro.models.architecture import Linear
+from cdvae_pyro.models.priors import Priors
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
-from cdvae_pyro.results.arguments import check_choice
-from cdvae_pyro.results.fit import Fit
+from cdvae_pyro.seeding import isolated
+from cdvae_pyro.terms import Encoding
+from cdvae_pyro.terms.terms import Covariates, Intercept, OutcomeLags, Start
 
 PACE = Pace(annealing=60, cells=1500, learning_rate=0.06)
 #: By default every changing numeric covariate has a random slope, unless there are more than this.
@@ -71,17 +67,8 @@ class MixedEffects(Estimator):
             )
         super().__post_init__()
 
-    def fit(
-        self,
-        panel: Panel,
-        *,
-        seed: int = 0,
-        progress: bool | None = None,
-        device: str | torch.device = "cpu",
-        checkpoint: str | os.PathLike[str] | None = None,
-        method: Literal["svi", "nuts"] = "svi",
-    ) -> Fit:
-        """Fit to a panel, with the arguments of :meth:`CDVAE.fit`.
+    def fit(self, panel: Panel, *, method: Literal["svi", "nuts"] = "svi", **options: Any) -> Fit:
+        """Fit to a panel, with the options of :meth:`CDVAE.fit`.
 
         Parameters
         ----------
@@ -90,21 +77,14 @@ class MixedEffects(Estimator):
             and draws effects from that. Held-out results still use the variational members.
         """
         check_choice("method", method, ("svi", "nuts"))
-        records = self._records(panel)
-        if method == "nuts":
-            nuts.check_size(records)
-        fit = self._train(records, seed, progress, device, checkpoint)
+        if method == "nuts" and isinstance(panel, Panel):
+            nuts.check_size(panel)
+        fit, progress = super().fit(panel, **options), options.get("progress")
         if method == "svi":
             return fit
-        with seeded(seed), torch.enable_grad():
-            samples = self.build(fit.encoding, nuts.SAMPLES)
-            nuts.sample(
-                fit.ensemble,
-                samples,
-                records,
-                sys.stderr.isatty() if progress is None else progress,
-            )
-        return replace(fit, samples=samples.eval())
+        records, shown = fit.records(panel), sys.stderr.isatty() if progress is None else progress
+        with isolated(fit.run.seed), torch.enable_grad():
+            return replace(fit, samples=nuts.sample(fit.ensemble, fit.blueprint, records, shown))
 
     def lags(self) -> int:
         return 2
@@ -112,9 +92,11 @@ class MixedEffects(Estimator):
     def objective(self) -> Objective:
         return Objective(Unweighted(), Constant(), PACE)
 
-    def build(self, encoding: Encoding, members: int) -> Ensemble:
-        model = MixedModel(encoding, members, self.family(), self._slopes(encoding), self.priors)
-        return Ensemble(model, EvidenceGuide(model), Propensity(encoding, members))
+    def decoder(self, encoding: Encoding) -> Linear:
+        at = encoding.inputs.positions
+        shared, lags = at(Intercept, Covariates), at(OutcomeLags)
+        baseline, effect = (*shared, *lags, *at(Start)), (*shared, *lags[:1])
+        return Linear(baseline, effect, (0, *self._slopes(encoding)), self.priors)
 
     def _slopes(self, encoding: Encoding) -> list[int]:
         """The positions of the inputs that have a random slope."""
@@ -124,9 +106,9 @@ class MixedEffects(Estimator):
             names = names if len(names) <= DEFAULT_SLOPES else []
         if unknown := [name for name in names if name not in encoding.columns.covariates]:
             raise SettingError(f"random_slopes names {unknown}, which the panel's covariates lack.")
-        labels = {label for c in covariates if c.name in names for label in c.labels[: c.width]}
-        features = encoding.features
-        slopes = [i for i in features.positions("covariates") if features.names[i] in labels]
+        spans = [range(span.start, span.stop) for c, span in encoding.spans() if c.name in names]
+        at = encoding.inputs.positions
+        slopes = [place for span in spans for i in span for place in at(Covariates, column=i)]
         if len(slopes) > MOST_SLOPES:
             raise SettingError(
                 f"random_slopes asks for {len(slopes)} slopes; the limit is {MOST_SLOPES}."

@@ -1,16 +1,14 @@
 """What every guide does, and what results ask of it."""
 
-from __future__ import annotations
-
 from typing import Literal, Protocol
 
 import pyro
 import pyro.distributions as dist
 from torch import Tensor, nn
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.models.heads import Arm
-from cdvae_pyro.models.outcome import OutcomeModel
+from cdvae_pyro.models.cdvae import Model, plates
+from cdvae_pyro.models.decoder import Arm
+from cdvae_pyro.terms import Batch
 
 Given = Literal["all", "past"]
 
@@ -40,21 +38,21 @@ class Belief(Protocol):
 
 
 class AmortisedGuide(nn.Module):
-    """A Pyro guide for an :class:`OutcomeModel`, with no parameters for any one unit."""
+    """A Pyro guide for a :class:`Model`, with no parameters for any one unit."""
 
-    model: OutcomeModel
+    model: Model
 
-    def __init__(self, model: OutcomeModel) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         # Not registered as a submodule: the model's parameters are not the guide's own.
         object.__setattr__(self, "model", model)
 
     def forward(self, batch: Batch) -> Tensor:
         """Sample the site ``u``, and fix any sites that all units share at their estimates."""
-        with self.model.plates(member=self.model.members):
-            for name, value in self.model.point_estimates().items():
+        with plates(member=self.model.members):
+            for name, value in self.model.decoder.estimates().items():
                 pyro.sample(name, dist.Delta(value, event_dim=1, validate_args=False))
-            with self.model.plates(unit=batch.shape[0]):
+            with plates(unit=batch.shape[0]):
                 return pyro.sample("u", self.posterior(batch))
 
     def posterior(self, batch: Batch) -> dist.TorchDistribution:

@@ -1,7 +1,5 @@
 """The posterior of a drifting u: the autoregression times every row's message."""
 
-from __future__ import annotations
-
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.features import Features
-from cdvae_pyro.data.tensors.scaling import linked
 from cdvae_pyro.guides.amortised import AmortisedGuide, Given
-from cdvae_pyro.models.heads import Arm
+from cdvae_pyro.models.architecture import Architecture
+from cdvae_pyro.models.cdvae import Model
+from cdvae_pyro.models.decoder import Arm
 from cdvae_pyro.models.members import PerMember
-from cdvae_pyro.models.outcome import OutcomeModel
-from cdvae_pyro.models.representations import LARGEST_INPUT, latest_inputs
+from cdvae_pyro.terms import Batch
 
 
 class Encoder(nn.Module):
@@ -124,12 +122,11 @@ def _mean_and_scale(outputs: Tensor) -> tuple[Tensor, Tensor]:
 class EncoderGuide(AmortisedGuide):
     """q(u | record) = N(mean, scale²), with both from an :class:`Encoder`."""
 
-    def __init__(self, model: OutcomeModel, features: Features, encoder: Encoder) -> None:
+    def __init__(self, model: Model, architecture: Architecture, encoder: Encoder) -> None:
         super().__init__(model)
-        self.reads = latest_inputs(features)
-        self.encoders: Any = PerMember.built(
-            encoder, model.members, len(self.reads) + 3, model.latent_dim
-        )
+        self.reads, self.bound = list(architecture.encoder_reads), architecture.encoder_bound
+        inputs = len(self.reads) + 1 + 2 * len(model.encoding.treatment.centre)
+        self.encoders: Any = PerMember.built(encoder, model.members, inputs, model.latent_dim)
 
     def posterior(self, batch: Batch) -> dist.TorchDistribution:
         rows = self._rows(batch)
@@ -149,11 +146,10 @@ class EncoderGuide(AmortisedGuide):
         return torch.stack([encoder.side_loss(rows, batch.observed) for encoder in self.encoders])
 
     def _rows(self, batch: Batch) -> Tensor:
-        signal = linked(batch.outcome, self.model.likelihood.support) - batch.log_exposure
-        surprise, contrast = (signal - batch.anchor) / batch.spread, 2 * batch.treatment - 1
-        happened = torch.stack([contrast, surprise, contrast * surprise], -1)
-        rows = torch.cat([batch.inputs[..., self.reads], happened], -1)
-        return rows.clamp(-LARGEST_INPUT, LARGEST_INPUT) * batch.observed[..., None]
+        surprise = (self.model.likelihood.link(batch.outcome) - batch.anchor) / batch.spread
+        code, surprise = self.model.encoding.treatment.code(batch.treatment), surprise[..., None]
+        rows = torch.cat([batch.inputs[..., self.reads], code, surprise, code * surprise], -1)
+        return rows.clamp(-self.bound, self.bound) * batch.observed[..., None]
 
 
 @dataclass(frozen=True)

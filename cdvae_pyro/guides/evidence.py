@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cdvae_pyro.data.tensors.batch import Batch
 from cdvae_pyro.guides.amortised import AmortisedGuide, Given
 from cdvae_pyro.guides.drifting import DriftingPosterior
 from cdvae_pyro.guides.kalman import Filter, messages_from_the_past
 from cdvae_pyro.guides.messages import Evidence, Messages
 from cdvae_pyro.guides.static import StaticPosterior
-from cdvae_pyro.models.heads import Arm, inner
+from cdvae_pyro.models.decoder import Arm, inner
 from cdvae_pyro.models.latent import Autoregression
 from cdvae_pyro.models.priors import Components
+from cdvae_pyro.terms import Batch
 
 #: Newton passes for a likelihood that is not Gaussian: in each training step, and for results.
 TRAINING_PASSES, FINAL_PASSES = 3, 8
@@ -32,14 +32,14 @@ class EvidenceGuide(AmortisedGuide):
     def posterior(self, batch: Batch) -> StaticPosterior | DriftingPosterior:
         arm = self.model.decode(batch).observed.linearised()
         passes = TRAINING_PASSES if self.training else FINAL_PASSES
-        return self._combine(batch, arm, self._messages(batch, arm, passes))
+        return self._combine(batch, arm, self.messages(batch, arm, passes))
 
     def belief(self, batch: Batch, arm: Arm, given: Given) -> EvidenceBelief:
         arm, prior = arm.linearised(), self.model.prior.components()
         decay = self.model.latent.decay(batch.elapsed)
         evidence = Evidence.of(self.model.likelihood, batch, arm)
         if given == "all":
-            messages = self._messages(batch, arm, FINAL_PASSES)
+            messages = self.messages(batch, arm, FINAL_PASSES)
         else:
             mean, variance = (torch.atleast_2d(m.flatten()) for m in prior.moments())
             messages = evidence.exact() or messages_from_the_past(
@@ -52,7 +52,8 @@ class EvidenceGuide(AmortisedGuide):
         size = self.model.latent_dim
         return 1 + (periods * (size + 1) if drifts else size + periods)
 
-    def _messages(self, batch: Batch, arm: Arm, passes: int) -> Messages:
+    def messages(self, batch: Batch, arm: Arm, passes: int) -> Messages:
+        """Each row's message given the whole record, after this many Newton passes if need be."""
         evidence = Evidence.of(self.model.likelihood, batch, arm)
         return evidence.exact() or evidence.fitted(
             lambda messages: self._combine(batch, arm, messages).marginals(), passes

@@ -5,8 +5,6 @@ Each row tells about one number, loadings · u, so no matrix is ever inverted. P
 which is what ``given="past"`` consists of.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import repeat
@@ -19,18 +17,12 @@ from cdvae_pyro.guides.messages import Evidence, Messages
 
 
 class Pass(NamedTuple):
-    """The filter run on some columns of shifts. Lists have one entry per period.
+    """The filter run on some columns of shifts. Lists have one entry per period."""
 
-    Attributes
-    ----------
-    means : each ``(..., latent, column)``
-        The mean of u before each row, and last of all after the final row.
-    innovations : each ``(..., 1, column)``
-        ``shift - precision * loadings · mean``.
-    """
-
-    means: list[Tensor]
-    innovations: list[Tensor]
+    #: The mean of u before each row, and last of all after the final row.
+    means: list[Tensor]  # each (..., latent, column)
+    #: ``shift - precision * loadings · mean``.
+    innovations: list[Tensor]  # each (..., 1, column)
 
 
 class Filter:
@@ -131,10 +123,8 @@ def messages_from_the_past(
     fitted = []
     steps = zip(loadings.double()[..., None].unbind(-3), _drifts(decay), strict=False)
     for t, (loading, drift) in enumerate(steps):
-        mean, covariance = (
-            mean if decay is None else decay[..., t, :, None] * mean,
-            drift(covariance),
-        )
+        mean = mean if decay is None else decay[..., t, :, None] * mean
+        covariance = drift(covariance)
         expected, spread = _dot(loading, mean), _dot(loading, covariance @ loading)
         precision, shift = evidence.at(t).matched(expected[..., 0], spread[..., 0])
         gain, _, covariance = _absorb(covariance, loading, precision[..., None])

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.scaling import linked
 from cdvae_pyro.likelihoods import Likelihood
-from cdvae_pyro.models.heads import Arm
+from cdvae_pyro.models.decoder import Arm
+from cdvae_pyro.terms import Batch
 
 #: The width over which a log-density is smoothed before anything is known, and the least ever.
 FIRST_WIDTH, LEAST_WIDTH = 0.3, 1e-4
@@ -97,13 +96,13 @@ class Evidence:
         """
         with torch.no_grad():
             offset = self.offset.double()
-            mean = home = linked(self.outcome, self.likelihood.support) - offset
+            mean = home = self.likelihood.link(self.outcome) - offset
             slope, precision = self._expansion(mean, torch.full_like(mean, FIRST_WIDTH))
             precision = precision.clamp(min=0.05)  # an extra zero, say, has almost none
             reach = precision.rsqrt()
             for step in range(passes):
                 target, variance = marginals(self._about(mean, slope, precision))
-                if step and self.likelihood.support != "real":
+                if step and self.likelihood.link.compression:
                     move = ((target - mean) * self.observed).abs().amax(-1, keepdim=True)
                     target = torch.lerp(mean, target, (LONGEST_STEP / move).clamp(max=1))
                 mean = target

@@ -1,7 +1,5 @@
 """The posterior of a fixed u: the prior times every row's message."""
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 

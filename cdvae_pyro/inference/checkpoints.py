@@ -1,7 +1,5 @@
 """The state of an unfinished fit, kept on disk so that it can resume."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -50,7 +48,8 @@ class Checkpoint:
             state = safetensors.torch.load_file(self.path)
             self.trainer.log = state.pop("log").tolist()
             self.trainer.plateau = Plateau(**json.loads(header["plateau"]))
-            self.trainer.load_state_dict(state)
+            for name, tensor in self._tensors().items():
+                tensor.detach().copy_(state[name])
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise StorageError(
                 f"Cannot resume from {str(self.path)!r}: {error}. Name another checkpoint file."
@@ -61,8 +60,11 @@ class Checkpoint:
         trainer = self.trainer
         if trainer.ranks.rank:
             return
-        state = {name: value.cpu().clone() for name, value in trainer.state_dict().items()}
+        state = {name: value.detach().cpu().clone() for name, value in self._tensors().items()}
         state["log"] = torch.tensor(trainer.log, dtype=torch.float64)
         header = {"fingerprint": self.fingerprint, "plateau": json.dumps(asdict(trainer.plateau))}
         with written_whole(self.path) as file:
             file.write(safetensors.torch.save(state, header))
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return dict([*self.trainer.named_parameters(), *self.trainer.named_buffers()])

@@ -1,7 +1,5 @@
 """A ``Trace_ELBO`` with weights on the likelihood and a scale on the KL term."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -17,6 +15,7 @@ from torch import Tensor
 from cdvae_pyro.errors import SettingError
 
 Scale = Tensor | float
+Sites = Collection[str] | None
 
 
 class Terms(NamedTuple):
@@ -35,12 +34,14 @@ class WeightedTraceELBO(Trace_ELBO):
     Parameters
     ----------
     weights : Tensor, float or callable
-        α, for every observed site. It must broadcast to the site's batch shape, and no gradient
+        α, for each weighted site. It must broadcast to the site's batch shape, and no gradient
         flows into it. A callable receives the model's arguments.
     beta : float or callable
         β. A callable takes no argument and is asked once for each particle.
     latents : collection of str, optional
         The sites that β applies to. By default, every site that is not observed.
+    weighted : collection of str, optional
+        The observed sites that α applies to. By default, all of them.
     share : Tensor or float
         Multiplies both terms: how many units each one stands for, or 0 to hold it out.
     **options
@@ -67,12 +68,14 @@ class WeightedTraceELBO(Trace_ELBO):
         weights: Scale | Callable[..., Scale] = 1.0,
         beta: float | Callable[[], float] = 1.0,
         *,
-        latents: Collection[str] | None = None,
+        latents: Sites = None,
+        weighted: Sites = None,
         share: Scale = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.weights, self.beta, self.latents, self.share = weights, beta, latents, share
+        self.weighted = weighted
         self.terms = Terms(float("nan"), float("nan"))
         self.log_ratios: dict[str, Tensor] = {}
 
@@ -80,7 +83,7 @@ class WeightedTraceELBO(Trace_ELBO):
         weights = self.weights(*args, **kwargs) if callable(self.weights) else self.weights
         beta = self.beta() if callable(self.beta) else self.beta
         weights = weights.detach() if isinstance(weights, Tensor) else weights
-        scaling = _Scaling(weights, beta, self.latents, self.share)
+        scaling = _Scaling(self, weights, beta)
         traces = super()._get_trace(scaling(model), scaling(guide), args, kwargs)
         self.log_ratios = scaling.log_ratios(*traces)
         self.terms = scaling.terms(traces[0], self.log_ratios)
@@ -90,11 +93,10 @@ class WeightedTraceELBO(Trace_ELBO):
 class _Scaling(Messenger):
     """Multiplies each site's scale. Unlike ``poutine.scale`` it accepts zeros."""
 
-    def __init__(
-        self, weights: Scale, beta: float, latents: Collection[str] | None, share: Scale
-    ) -> None:
+    def __init__(self, loss: WeightedTraceELBO, weights: Scale, beta: float) -> None:
         super().__init__()
-        self.weights, self.beta, self.latents, self.share = weights, beta, latents, share
+        self.weights, self.beta, self.share = weights, beta, loss.share
+        self.latents, self.weighted = loss.latents, loss.weighted
         self.plain_scales: dict[str, Scale] = {}
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -103,7 +105,7 @@ class _Scaling(Messenger):
         if msg["is_observed"]:
             if msg["infer"].get("_deterministic"):
                 return
-            factor = self.weights
+            factor = self.weights if self.weighted is None or msg["name"] in self.weighted else 1
             _check_shape(factor, msg)
         elif self.latents is None or msg["name"] in self.latents:
             factor = self.beta

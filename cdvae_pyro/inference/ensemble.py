@@ -1,30 +1,40 @@
-"""Everything that training learns."""
+"""Everything that training learns, and all that it takes to build that again."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import nn
 
 from cdvae_pyro.guides.amortised import AmortisedGuide
-from cdvae_pyro.models.members import member_view
-from cdvae_pyro.models.outcome import OutcomeModel
-from cdvae_pyro.models.propensity import Propensity
-
-if TYPE_CHECKING:
-    from cdvae_pyro.data.panel import Panel
+from cdvae_pyro.guides.encoder import Encoder, EncoderGuide
+from cdvae_pyro.guides.evidence import EvidenceGuide
+from cdvae_pyro.likelihoods import Likelihood
+from cdvae_pyro.models.architecture import Architecture, Network
+from cdvae_pyro.models.assignment import Propensity
+from cdvae_pyro.models.cdvae import Model
+from cdvae_pyro.models.heads import Heads
+from cdvae_pyro.models.latent import Latent, Static
+from cdvae_pyro.models.members import member_view, stacked
+from cdvae_pyro.models.mixed import MixedDecoder
+from cdvae_pyro.models.network import NetworkDecoder
+from cdvae_pyro.models.priors import Prior, StandardNormal
+from cdvae_pyro.models.transition import Transition
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms import Encoding
 
 #: A lone member holds out one of this many folds.
 LONE_FOLDS = 5
 
 
 class Ensemble(nn.Module):
-    """The members' model, guide and propensity. Member m never trains on the units of fold m."""
+    """The members' model and guide. Member m never trains on the units of fold m."""
 
-    def __init__(self, model: OutcomeModel, guide: AmortisedGuide, propensity: Propensity) -> None:
+    def __init__(self, model: Model, guide: AmortisedGuide) -> None:
         super().__init__()
-        self.model, self.guide, self.propensity = model, guide, propensity
+        self.model, self.guide = model, guide
 
     def folds(self, panel: Panel) -> np.ndarray:
         """Each unit's fold."""
@@ -32,4 +42,59 @@ class Ensemble(nn.Module):
 
     def views(self) -> list[Ensemble]:
         """Each member by itself, sharing this ensemble's parameters."""
-        return [member_view(self, member).eval() for member in range(self.model.members)]
+        shared = self.model.encoding, self.model.transition
+        return [member_view(self, member, shared).eval() for member in range(self.model.members)]
+
+    @torch.no_grad()
+    def take(self, other: Ensemble, *, propensity: bool) -> None:
+        """Copy either the propensity or all the rest, since the two peak at different times."""
+        theirs = dict([*other.named_parameters(), *other.named_buffers()])
+        for name, tensor in [*self.named_parameters(), *self.named_buffers()]:
+            if name.startswith("model.propensity.") == propensity:
+                tensor.copy_(theirs[name])
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The modules that a user may replace, as for a single model and named as their settings.
+
+    Without ``heads`` η is linear in u, and without a ``guide`` the evidence guide serves.
+    """
+
+    likelihood: Likelihood
+    prior: Prior = field(default_factory=StandardNormal)
+    latent: Latent = field(default_factory=Static)
+    heads: Heads | None = None
+    guide: Encoder | None = None
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model but for its parameters. Building from it consults no default."""
+
+    encoding: Encoding
+    architecture: Architecture
+    transition: Transition
+    parts: Parts
+
+    def build(self, members: int) -> Ensemble:
+        """An untrained ensemble, drawn with torch's global generator."""
+        encoding, plan, parts = self.encoding, self.architecture.decoder, self.parts
+        predictors = parts.likelihood.predictors
+        decoder = (
+            NetworkDecoder(plan, encoding, members, predictors, parts.heads)
+            if isinstance(plan, Network)
+            else MixedDecoder(plan, encoding, members, predictors)
+        )
+        model = Model(
+            encoding,
+            self.transition,
+            decoder,
+            stacked(parts.likelihood, members),
+            stacked(parts.prior, members, decoder.latent_dim),
+            stacked(parts.latent, members, decoder.latent_dim),
+            Propensity(self.architecture.propensity, encoding, members),
+        )
+        if parts.guide is None:
+            return Ensemble(model, EvidenceGuide(model))
+        return Ensemble(model, EncoderGuide(model, self.architecture, parts.guide))

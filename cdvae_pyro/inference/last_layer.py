@@ -1,21 +1,18 @@
 """A Gaussian posterior over the last layer of the offsets, with u marginalised."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.records import Records
 from cdvae_pyro.guides.evidence import EvidenceGuide
 from cdvae_pyro.inference.ensemble import Ensemble
-from cdvae_pyro.inference.optimiser import Estimate
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.models.layers import FLAT_VARIANCE
+from cdvae_pyro.terms import Batch, Records
 
 #: About how many numbers a chunk's design holds.
 DESIGN_SIZE = 2_000_000
@@ -35,7 +32,7 @@ class Quadratic:
     gradient: Tensor
 
     @classmethod
-    def of(cls, gram: Tensor) -> Quadratic:
+    def of(cls, gram: Tensor) -> Self:
         """From the Gram matrix of the whitened design with the residual as its last column."""
         return cls(gram[:, :-1, :-1], gram[:, :-1, -1])
 
@@ -45,19 +42,18 @@ class Quadratic:
 
 
 @torch.no_grad()
-def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor:
+def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor:
     """Move the last layer to its posterior mode, and return a root R of its covariance R Rᵀ.
 
     Given the loadings, the offsets are the fixed effects of a mixed model, so generalised least
     squares finishes exactly what stochastic gradients leave a little short. Rows are unweighted
     here: weights train the networks, and must not temper a posterior.
     """
-    ensemble = estimate.ensemble
-    baseline, effect = ensemble.model.last_layer()
-    columns = baseline + effect
+    baseline, *effects = ensemble.model.decoder.last_layer()
+    columns = list(itertools.chain(baseline, *effects))
     weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1).double()
-    variance = torch.cat([estimate.prior_variance(c.layer)[..., c.output] for c in columns], -1)
-    learned = torch.cat([layer.learns_variance[:, i] for layer, i in columns])
+    variance = torch.cat([layer.variance[..., i] for layer, i in columns], -1)
+    learned = torch.cat([layer.learned[:, i] for layer, i in columns])
     sizes = [layer.weight.shape[1] for layer, _ in columns]
     in_effect = torch.arange(sum(sizes), device=learned.device) >= sum(sizes[: len(baseline)])
     training, held_out = _quadratics(ensemble, records, weights, ranks)
@@ -74,7 +70,7 @@ def fit_last_layer(estimate: Estimate, records: Records, ranks: Ranks) -> Tensor
     prior = max(candidates, key=lambda candidate: held_out.at(step_under(candidate)))
     step = step_under(prior)
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
-    if ensemble.model.linear and isinstance(ensemble.guide, EvidenceGuide):
+    if ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide):
         parts = (weights + step).split(sizes, -1)
         for (layer, output), part in zip(columns, parts, strict=True):
             layer.weight[..., output] = part
@@ -122,7 +118,7 @@ def _whitened(member: Ensemble, batch: Batch) -> Tensor:
     """The design and the residual, ``(unit, time, weight + 1)``, with u's correlation taken out."""
     decoded = member.model.decode(batch)
     belief = EvidenceGuide(member.model).belief(batch, decoded.observed, "all")
-    baseline, effect = (part[0] for part in decoded.basis())
-    contrast = (batch.treatment - decoded.centre)[..., None]
-    scaled = [belief.precision * baseline, (belief.precision * contrast) * effect]
+    factors = [belief.precision * c[..., None] for c in decoded.contrasts(batch.treatment)]
+    pairs = zip([belief.precision, *factors], decoded.designs(), strict=True)
+    scaled = [factor * design.view(design.shape[-3:]) for factor, design in pairs]
     return belief.filter.whitened(torch.cat([*scaled, belief.residual()], -1))

@@ -1,13 +1,10 @@
 """Random batches of units of similar length."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.records import Records
 from cdvae_pyro.inference.ranks import Ranks
+from cdvae_pyro.terms import Batch, Records
 
 #: A panel's inputs are kept if they are at most this many numbers, or else built for each batch.
 MOST_KEPT = 50_000_000
@@ -33,7 +30,7 @@ class Minibatches:
             max(min(cells // int(lengths[bucket].max()), len(bucket)), least)
             for bucket in self._buckets
         ]
-        small = work.sum() * len(records.encoding.features.names) <= MOST_KEPT
+        small = work.sum() * len(records.encoding.inputs) <= MOST_KEPT
         self._kept = [records.batch(bucket) for bucket in self._buckets] if small else None
         #: How many batches hold as many units as the panel.
         self.per_epoch = float(

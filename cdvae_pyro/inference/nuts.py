@@ -1,148 +1,128 @@
 """The mixed model's exact posterior, by the No-U-Turn Sampler."""
 
-from __future__ import annotations
-
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
+from pyro import poutine
 from pyro.infer import MCMC, NUTS
 from pyro.ops.stats import split_gelman_rubin
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.records import Records
 from cdvae_pyro.errors import LimitError
-from cdvae_pyro.guides.evidence import FINAL_PASSES
+from cdvae_pyro.guides.evidence import FINAL_PASSES, EvidenceGuide
 from cdvae_pyro.guides.messages import Evidence, Messages
 from cdvae_pyro.guides.static import StaticPosterior
-from cdvae_pyro.inference.ensemble import Ensemble
-from cdvae_pyro.models.mixed import MixedModel
+from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
+from cdvae_pyro.models.cdvae import Model
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms import Batch, Records
 
 WARMUP, SAMPLES = 150, 400
 MOST_ROWS = 100_000
-#: The prior scale of a likelihood's own parameters, about the values they start from.
-PARAMETER_SCALE = 2.0
 
 
 class LogJoint(nn.Module):
-    """log p(y, u, θ), with u written as its approximate posterior mean plus scaled noise.
+    """The program's log p(y, u, θ), with u as its approximate posterior mean plus scaled noise.
 
     In those coordinates u is nearly independent of θ, so there is no funnel; the Jacobian keeps
     the target exact. For a normal outcome the approximation is exact too, and u drops out.
     """
 
-    def __init__(self, model: MixedModel, batches: list[Batch], start: dict[str, Tensor]) -> None:
+    @torch.no_grad()
+    def __init__(self, model: Model, batches: list[Batch], untrained: Model) -> None:
         super().__init__()
-        self.model, self.batches, self.start = model, batches, start
-        # Each row's expansion about η, fixed at the variational fit's.
+        self.model, self.batches, self.priors = model, batches, untrained.parameter_priors()
+        # Each row's message about η, fixed at the variational fit's; None where it is exact.
         self.expansions: list[Messages | None] = []
-        with torch.no_grad():
-            for batch in batches:
-                arm = model.decode(batch).observed
-                evidence = Evidence.of(model.likelihood, batch, arm)
-                if evidence.exact() is not None:
-                    self.expansions.append(None)
-                    continue
-                prior = model.prior.components()
-                fitted = evidence.fitted(
-                    lambda m, p=prior, b=arm.loadings: StaticPosterior(p, b, m).marginals(),  # type: ignore[misc]
-                    FINAL_PASSES,
-                )
-                self.expansions.append(
-                    fitted._replace(shift=fitted.shift + fitted.precision * arm.offset)
-                )
-
-    @property
-    def noise_sizes(self) -> list[int]:
-        """How many coordinates each batch's u takes."""
-        pairs = zip(self.batches, self.expansions, strict=True)
-        return [0 if e is None else batch.shape[0] * self.model.latent_dim for batch, e in pairs]
+        #: How many coordinates each batch's u takes.
+        self.noise_sizes = []
+        for batch in batches:
+            arm = model.decode(batch).observed
+            precision, shift = EvidenceGuide(model).messages(batch, arm, FINAL_PASSES)
+            exact = Evidence.of(model.likelihood, batch, arm).exact() is not None
+            about_eta = Messages(precision, shift + precision * arm.offset)
+            self.expansions.append(None if exact else about_eta)
+            self.noise_sizes.append(0 if exact else batch.shape[0] * model.latent_dim)
 
     def forward(self, noise: Tensor) -> Tensor:
-        model, values = self.model, self.model.point_estimates()
-        total = sum(
-            prior.log_prob(values[name]).sum() for name, prior in model.site_priors().items()
-        )
-        for name, value in model.likelihood.named_parameters():
-            total = total - (((value - self.start[name]) / PARAMETER_SCALE) ** 2).sum() / 2
+        model, theta, total = self.model, self.model.decoder.estimates(), -noise.square().sum() / 2
+        for name, value in model.likelihood.named_parameters("likelihood"):
+            total = total + self.priors[name].log_prob(value).sum()
+        counted = [*theta, "u", "y"]
         parts = zip(self.batches, self.expansions, noise.split(self.noise_sizes), strict=True)
-        for batch, expansion, part in parts:
-            arm = model.decode(batch).observed
-            evidence = Evidence.of(model.likelihood, batch, arm)
-            messages = evidence.exact()
-            if expansion is not None:
-                messages = expansion._replace(
-                    shift=expansion.shift - expansion.precision * arm.offset
-                )
-            assert messages is not None
-            posterior = StaticPosterior(model.prior.components(), arm.loadings, messages)
-            shape = (1, batch.shape[0], 1, model.latent_dim)
-            u = posterior.at(part.view(shape) if len(part) else torch.zeros(shape))
-            rows = evidence.log_density((arm.loadings * u).sum(-1).double())
-            latent = model.prior.distribution().log_prob(u) - posterior.log_prob(u)
-            total = total + torch.where(batch.observed, rows, 0).sum() + latent.double().sum()
-        return total - (noise.double() ** 2).sum() / 2
+        for batch, fixed, part in parts:
+            with model.sharing(batch):
+                arm, shape = model.decode(batch).observed, (1, batch.shape[0], 1, model.latent_dim)
+                messages = Evidence.of(model.likelihood, batch, arm).exact()
+                if fixed is not None:
+                    messages = fixed._replace(shift=fixed.shift - fixed.precision * arm.offset)
+                assert messages is not None
+                posterior = StaticPosterior(model.prior.components(), arm.loadings, messages)
+                u = posterior.at(part.view(shape) if len(part) else part.new_zeros(shape))
+                program = poutine.trace(poutine.condition(model, theta | {"u": u}))
+                sites: Any = program.get_trace(batch).nodes
+            density = {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in counted}
+            density["y"] = density["y"].where(batch.observed, 0)
+            total = total + sum(map(torch.sum, density.values()))
+            # The batches share θ, whose prior counts once.
+            total, counted = total - posterior.log_prob(u).sum(), ["u", "y"]
+        return total
 
 
-def check_size(records: Records) -> None:
+def check_size(panel: Panel) -> None:
     """Refuse a panel that would take NUTS hours."""
-    if len(records.panel) > MOST_ROWS:
+    if len(panel) > MOST_ROWS:
         raise LimitError(
-            f"NUTS takes at most {MOST_ROWS:,} rows and this panel has {len(records.panel):,}. "
+            f"NUTS takes at most {MOST_ROWS:,} rows and this panel has {len(panel):,}. "
             "Use the default method, or take some units with panel.select()."
         )
 
 
-def sample(fitted: Ensemble, samples: Ensemble, records: Records, progress: bool) -> None:
-    """Run one chain from the variational fit, and write each draw into a member of ``samples``."""
-    model, fresh = fitted.views()[0].model, samples.model
-    assert isinstance(model, MixedModel)
+def sample(fitted: Ensemble, blueprint: Blueprint, records: Records, progress: bool) -> Ensemble:
+    """Run one chain from the variational fit, and return a member for each of its draws."""
+    # In float64, because counts in the thousands leave float32 no digits for a change in energy.
     batches = [records.batch(units) for units in records.chunks(MOST_ROWS)]
-    start = {name: value[:1].detach() for name, value in fresh.likelihood.named_parameters()}
-    joint = LogJoint(model, batches, start)
-    shapes = {name: value.shape for name, value in joint.named_parameters()}
-    sizes = [shape.numel() for shape in shapes.values()]
+    batches = [b.map(lambda x: x.double() if x.is_floating_point() else x) for b in batches]
+    joint = LogJoint(fitted.views()[0].model.double(), batches, blueprint.build(1).model)
+    own = joint.model.named_parameters("model")
+    moving = {name: value for name, value in own if not name.startswith("model.propensity.")}
+    centre = nn.utils.parameters_to_vector(moving.values())
+    sizes = [value.numel() for value in moving.values()]
+    rest, size = centre.new_zeros(sum(joint.noise_sizes)), len(centre)
+
+    def named(theta: Tensor) -> dict[str, Tensor]:
+        parts = zip(moving.items(), theta.split(sizes, -1), strict=True)
+        return {name: part.reshape(len(part), *like.shape[1:]) for (name, like), part in parts}
 
     def energy(theta: Tensor, noise: Tensor) -> Tensor:
-        parts = zip(shapes.items(), theta.split(sizes), strict=True)
-        return -functional_call(
-            joint, {name: part.view(shape) for (name, shape), part in parts}, (noise,)
-        )
+        return -functional_call(joint, named(theta[None]), (noise,), tie_weights=False)
 
     # The chain runs in coordinates whitened by the curvature at the fit, and so needs no more.
-    centre, rest = (
-        nn.utils.parameters_to_vector(joint.parameters()),
-        torch.zeros(sum(joint.noise_sizes)),
-    )
     curvature = torch.autograd.functional.hessian(lambda theta: energy(theta, rest), centre)
-    strengths, axes = torch.linalg.eigh(curvature.double())
-    root = (axes / strengths.abs().clamp(min=1.0).sqrt()).float()
-    size = len(centre)
+    strengths, axes = torch.linalg.eigh(curvature)
+    root = axes / strengths.abs().clamp(min=1.0).sqrt()
     kernel = NUTS(
-        potential_fn=lambda at: energy(centre + root @ at["z"][:size], at["z"][size:]).float(),
+        potential_fn=lambda at: energy(centre + root @ at["z"][:size], at["z"][size:]),
         step_size=0.3,
         adapt_mass_matrix=False,
         max_tree_depth=6,
     )
-    initial = {"z": torch.cat([torch.zeros(size), torch.randn_like(rest)])}
+    initial = {"z": torch.cat([0 * centre, torch.randn_like(rest)])}
     chain = MCMC(kernel, SAMPLES, WARMUP, initial, disable_progbar=not progress)
     chain.run()
-    draws = centre + chain.get_samples()["z"][:, :size] @ root.T
 
-    with torch.no_grad():
-        for target, part in zip(fresh.parameters(), draws.split(sizes, -1), strict=True):
-            target.copy_(part.view_as(target))
-        for target, source in zip(
-            samples.propensity.parameters(), fitted.propensity.parameters(), strict=True
-        ):
-            target.copy_(source[np.arange(SAMPLES) % len(source)])
-        fixed = torch.cat(
-            [layer.weight[..., i] for side in fresh.last_layer() for layer, i in side], -1
-        )
+    samples, members = blueprint.build(SAMPLES), np.arange(SAMPLES) % fitted.model.members
+    state = {name: value[members] for name, value in fitted.named_parameters()}
+    draws = centre + chain.get_samples()["z"][:, :size] @ root.T
+    samples.load_state_dict(state | named(draws), strict=False)
+    layers = [column for part in samples.model.decoder.last_layer() for column in part]
+    fixed = torch.cat([layer.weight.detach()[..., i] for layer, i in layers], -1)
     worst = float(split_gelman_rubin(fixed[None]).max())
     if worst > 1.1:
         warnings.warn(
             f"NUTS has not mixed: a fixed effect has split R-hat {worst:.2f}.", stacklevel=4
         )
+    return samples.eval()

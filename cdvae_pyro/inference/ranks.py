@@ -1,10 +1,8 @@
 """Sharing a fit between the processes that ``torchrun`` starts."""
 
-from __future__ import annotations
-
 import atexit
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +23,7 @@ class Ranks:
     size: int = 1
 
     @classmethod
-    def join(cls) -> Ranks:
+    def join(cls) -> Self:
         """Use the process group if there is one, and start it if ``torchrun`` launched us."""
         if not distributed.is_available():
             return cls()

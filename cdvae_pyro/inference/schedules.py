@@ -4,8 +4,6 @@ A schedule maps progress through the annealing phase, from 0 to 1, to β. That p
 first half of training; the rest runs at β = 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

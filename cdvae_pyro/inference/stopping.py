@@ -13,17 +13,11 @@ MOST_PHASES = 12
 
 @dataclass(frozen=True)
 class Pace:
-    """The size of the steps, and how many of them there are.
+    """The size of the steps, and how many of them there are."""
 
-    Attributes
-    ----------
-    annealing
-        Steps in the phase during which β follows its schedule.
-    cells
-        About how many padded cells a batch holds.
-    """
-
+    #: Steps in the phase during which β follows its schedule.
     annealing: int
+    #: About how many padded cells a batch holds.
     cells: int
     learning_rate: float
 
@@ -41,14 +35,9 @@ class Pace:
 
 @dataclass
 class Plateau:
-    """Lowers the learning rate whenever the held-out bound stalls, and stops after enough stalls.
+    """Lowers the learning rate whenever the held-out bound stalls, and stops after a few stalls."""
 
-    Attributes
-    ----------
-    best, best_propensity
-        The highest held-out bound, and log-likelihood of the treatments, per row.
-    """
-
+    #: The highest held-out bound, and log-likelihood of the treatments, per row.
     best: float = -math.inf
     best_propensity: float = -math.inf
     stalls: int = 0

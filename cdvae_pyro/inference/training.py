@@ -1,22 +1,20 @@
 """The one training loop, for every model and guide."""
 
-from __future__ import annotations
-
 import copy
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from pyro.poutine import block
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.records import SAMPLE_ROWS, SMALL_SAMPLE_ROWS, Records
 from cdvae_pyro.errors import DivergenceError
 from cdvae_pyro.inference.elbo import WeightedTraceELBO
 from cdvae_pyro.inference.ensemble import Ensemble
@@ -24,11 +22,14 @@ from cdvae_pyro.inference.minibatches import Minibatches
 from cdvae_pyro.inference.optimiser import Optimiser
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.inference.schedules import Schedule
-from cdvae_pyro.inference.seeding import seeded
+from cdvae_pyro.inference.shrinkage import Relevance
 from cdvae_pyro.inference.stopping import MOST_PHASES, Pace, Plateau
 from cdvae_pyro.inference.weights import Weighting
-from cdvae_pyro.models.heads import Decoded
-from cdvae_pyro.models.propensity import cross_entropy
+from cdvae_pyro.models.assignment import Assignment
+from cdvae_pyro.models.decoder import Decoded
+from cdvae_pyro.seeding import seeded
+from cdvae_pyro.terms import Batch
+from cdvae_pyro.terms.records import SAMPLE_ROWS, SMALL_SAMPLE_ROWS, Records
 
 Stop = Literal["converged", "step limit", "interrupted"]
 HISTORY = ("loss", "reconstruction", "kl", "propensity_loss", "beta", "learning_rate", "held_out")
@@ -53,8 +54,9 @@ class Trainer(nn.Module):
 
     Attributes
     ----------
-    best : Estimate
-        The state that did best on held-out units.
+    ensemble, average, best
+        The current iterate; the average of recent ones, which is free of most of the batches'
+        noise; and the average that did best on held-out units.
     log
         For each step so far, its entries of the history.
     """
@@ -74,8 +76,12 @@ class Trainer(nn.Module):
         self.device, self.ranks = device, ranks
         self.pace = objective.pace.scaled_to(len(records.panel))
         self.minibatches = Minibatches(records, self.pace.cells, ranks.size)
-        self.optimiser = Optimiser(ensemble.to(device), self.minibatches.per_epoch)
-        self.best = copy.deepcopy(self.optimiser.estimate)
+        self.ensemble = ensemble.to(device)
+        # The twins share their layers' prior variances, which are buffers.
+        twin = copy.deepcopy(ensemble, {id(buffer): buffer for buffer in ensemble.buffers()})
+        self.average, self.best = twin.requires_grad_(False), copy.deepcopy(twin)
+        self.optimiser = Optimiser(ensemble, self.average)
+        self.relevance = Relevance(ensemble.model, self.minibatches.per_epoch)
         self.plateau = Plateau()
         self.log: list[list[float]] = []
 
@@ -85,7 +91,7 @@ class Trainer(nn.Module):
         sample = records.sample(max(SMALL_SAMPLE_ROWS, min(len(records.panel) // 10, SAMPLE_ROWS)))
         self.held_out = [
             (view, records.batch(units).to(device))
-            for member, view in enumerate(self.optimiser.estimate.ensemble.views())
+            for member, view in enumerate(self.average.views())
             for units in records.chunks(SAMPLE_ROWS // 4, sample[folds[sample] == member])
         ]
 
@@ -133,7 +139,10 @@ class Trainer(nn.Module):
         self.ranks.add(sums)
         total, reconstruction, kl, treatments, optimism, rows, count = sums.tolist()
         rate = self.pace.learning_rate * self.plateau.slowdown * min((step + 1) / 10, 1)
-        finite = self.optimiser.step(loss, rate, optimism / self.ranks.size, self.ranks)
+        if finite := self.optimiser.step(loss, rate, self.ranks):
+            with torch.no_grad():
+                self.relevance.step(self.optimiser, rate, optimism / self.ranks.size)
+                self.optimiser.average()
 
         rows, count = max(rows, 1), max(count, 1)
         terms = [total / rows, reconstruction / rows, kl / count, treatments / rows]
@@ -144,22 +153,20 @@ class Trainer(nn.Module):
         self, batch: Batch, counted: Tensor, share: float, beta: float
     ) -> tuple[Tensor, Tensor]:
         """An estimate of the whole panel's loss, and the sums that the step reports."""
-        ensemble, shares = self.optimiser.ensemble, share * counted
-        log_odds, rows = ensemble.propensity(batch), counted & batch.observed
-        weights = self.objective.weighting(
-            log_odds.sigmoid(), batch.treatment, rows, units=self.records.panel.n_units
-        )
-        elbo = WeightedTraceELBO(weights, beta, latents=("u",), share=shares)
-        decoded = ensemble.model.decode(batch)
+        model, shares, rows = self.ensemble.model, share * counted, counted & batch.observed
+        propensity, decoded = model.propensity(batch), model.decode(batch)
+        with torch.no_grad():
+            chance = propensity.log_prob(batch.treatment).exp()
+        kind, units = model.encoding.treatment, self.records.panel.n_units
+        weights = self.objective.weighting(kind, chance, batch.treatment, rows, units=units)
+        elbo = WeightedTraceELBO(weights, beta, latents=("u",), weighted=("y",), share=shares)
         # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.
-        outcomes = _evaluate(
-            elbo, ensemble, batch, decoded.with_fixed_noise() if beta < 1 else decoded
-        )
-        treatments = (cross_entropy(log_odds, batch) * shares).sum()
-        loss = outcomes + treatments
-        sums = [loss.item(), *elbo.terms, treatments.item(), share * _optimism(elbo, counted)]
+        decoded = decoded.with_fixed_noise() if beta < 1 else decoded
+        loss, (y, u, w) = _evaluate(elbo, self.ensemble, batch, decoded, lambda _: propensity)
+        terms = [(term * shares).sum().item() for term in (y, -u, -w)]
+        sums = [loss.item(), *terms, share * _optimism(y + u, counted)]
         sums += [share * rows.sum().item(), shares.sum().item()]
-        loss = loss + (ensemble.guide.side_loss(batch) * shares).sum()
+        loss = loss + (self.ensemble.guide.side_loss(batch) * shares).sum()
         return loss, torch.tensor(sums, dtype=torch.float64, device=self.device)
 
     @torch.no_grad()
@@ -169,43 +176,50 @@ class Trainer(nn.Module):
         for index, (view, batch) in self.ranks.share(list(enumerate(self.held_out))):
             elbo = WeightedTraceELBO(latents=("u",))
             with seeded(self.seed, index, device=self.device):
-                _evaluate(elbo, view, batch, view.model.decode(batch))
-            totals[0] += elbo.terms.reconstruction - elbo.terms.kl
-            totals[1] -= cross_entropy(view.propensity(batch), batch).sum()
+                _, (y, u, w) = _evaluate(elbo, view, batch, view.model.decode(batch), None)
+            totals[0] += (y + u).sum()
+            totals[1] += w.sum()
             totals[2] += batch.observed.sum()
             totals[3] += batch.assigned.sum()
         self.ranks.add(totals)
         bound, treatments = (totals[:2] / totals[2:].clamp(min=1)).tolist()
         self.log[-1][-1] = bound
         if self.plateau.record(bound, annealing=len(self.log) <= self.pace.annealing):
-            self.best.take(self.optimiser.estimate, propensity=False)
+            self.best.take(self.average, propensity=False)
         if treatments > self.plateau.best_propensity:
             self.plateau.best_propensity = treatments
-            self.best.take(self.optimiser.estimate, propensity=True)
+            self.best.take(self.average, propensity=True)
 
 
 def _evaluate(
-    elbo: WeightedTraceELBO, ensemble: Ensemble, batch: Batch, decoded: Decoded
-) -> Tensor:
-    """The loss, which is quietly NaN where the parameters have left the family's domain."""
+    elbo: WeightedTraceELBO,
+    ensemble: Ensemble,
+    batch: Batch,
+    decoded: Decoded,
+    assignment: Assignment | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The loss, and each unit's unweighted terms for y, u and w, ``(member, unit, 1)``.
+
+    All are quietly NaN where the parameters have left the family's domain.
+    """
+    program = block(partial(ensemble.model.joint, assignment=assignment), hide=["x"])
     with ensemble.model.sharing(batch, decoded), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered (NaN|.inf)")
         try:
-            return elbo.differentiable_loss(ensemble.model, ensemble.guide, batch)
+            loss = elbo.differentiable_loss(program, ensemble.guide, batch)
         except ValueError as error:
             # A user's distribution validates its arguments, and has no error class of its own.
             if "to satisfy the constraint" not in str(error):
                 raise
-            return decoded.baseline.sum() * math.nan
+            loss = decoded.parts[0].sum() * math.nan
+            return loss, [loss.detach()] * 3
+    return loss, [elbo.log_ratios[site].sum(-1, keepdim=True) for site in ("y", "u", "w")]
 
 
-def _optimism(elbo: WeightedTraceELBO, counted: Tensor) -> float:
+def _optimism(bounds: Tensor, counted: Tensor) -> float:
     """How much higher units' bounds are under members that train on them than under their own."""
     members = len(counted)
-    if members == 1 or not elbo.log_ratios:
-        return 0.0
-    bounds = sum(ratio.sum(-1, keepdim=True) for ratio in elbo.log_ratios.values())
-    return float((bounds * torch.where(counted, 1, 1 - members)).sum() / members)
+    return float((bounds * torch.where(counted, 1, 1 - members)).sum() / members) * (members > 1)
 
 
 def _divergence(step: int) -> str:

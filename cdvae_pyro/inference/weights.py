@@ -1,13 +1,12 @@
 """Weights α_t on each row's likelihood, from its propensity."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.terms.treatment import Treatment
 
 #: By default the weights' standard deviation is at most this, and half of it at FEW_UNITS.
 WIDEST_SPREAD, FEW_UNITS = 0.25, 1000
@@ -41,21 +40,21 @@ class Weighting:
 
     @torch.no_grad()
     def __call__(
-        self, propensity: Tensor, treatment: Tensor, counted: Tensor, *, units: int
+        self, kind: Treatment, chance: Tensor, treatment: Tensor, counted: Tensor, *, units: int
     ) -> Tensor:
-        """Weights with mean 1 over the ``counted`` rows; all are ``(..., unit, time)``.
+        """Weights with mean 1 over the ``counted`` rows; tensors are ``(..., unit, time)``.
 
-        ``units`` is the number of units in the whole panel.
+        ``chance`` is the propensity of the treatment received, and ``units`` the number of units in
+        the whole panel.
         """
 
         def mean(values: Tensor) -> Tensor:
             rows = counted.sum((-2, -1), keepdim=True).clamp(min=1)
             return (values * counted).sum((-2, -1), keepdim=True) / rows
 
-        def of_received(probability: Tensor) -> Tensor:
-            return torch.lerp(1 - probability, probability, treatment).clamp(MARGIN, 1 - MARGIN)
-
-        raw = self.raw(of_received(propensity), of_received(mean(treatment)))
+        centre = torch.stack([mean(phi) for phi in kind.basis(treatment).unbind(-1)], -1)
+        marginal = kind.distribution(kind.predictor(centre)).log_prob(treatment).exp()
+        raw = self.raw(chance.clamp(MARGIN, 1 - MARGIN), marginal.clamp(MARGIN, 1 - MARGIN))
         excess = raw / mean(raw).clamp(min=1e-12) - 1
         limit = WIDEST_SPREAD * units / (units + FEW_UNITS) if self.spread is None else self.spread
         kept = (limit / mean(excess**2).sqrt().clamp(min=1e-12)).clamp(max=1)

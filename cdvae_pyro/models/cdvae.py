@@ -1,64 +1,137 @@
-"""The CDVAE's generative model."""
+"""The generative model, written once. Training and every answer run this program."""
+# Pyro's annotations admit neither a plain tensor as a mask nor a key of one's own in ``infer``.
+# mypy: disable-error-code="call-overload, arg-type"
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
 import pyro
-import torch
-from torch import Tensor
+from pyro.distributions import Normal, TorchDistribution
+from pyro.poutine import block, mask
+from torch import Tensor, nn
 
-from cdvae_pyro.data.tensors.batch import Batch
 from cdvae_pyro.likelihoods import Likelihood
-from cdvae_pyro.models.decoder import Decoder
-from cdvae_pyro.models.heads import Decoded
-from cdvae_pyro.models.latent import Static
-from cdvae_pyro.models.layers import Column, Dense
-from cdvae_pyro.models.outcome import OutcomeModel
+from cdvae_pyro.models.assignment import Assignment, Propensity, as_recorded
+from cdvae_pyro.models.decoder import Decoded, Decoder, Outcome, Theta
+from cdvae_pyro.models.latent import Latent
 from cdvae_pyro.models.priors import Prior
+from cdvae_pyro.models.transition import NextCovariates, Transition
+from cdvae_pyro.terms import Batch, Encoding
+
+#: The prior scale of a likelihood's own parameters, about the values they start from.
+PARAMETER_SCALE = 2.0
 
 
-class CDVAEModel(OutcomeModel):
-    """Outcomes given the history, the treatment, and adjustment variables nobody measured.
+class Model(nn.Module):
+    """Covariates, treatments and outcomes, given adjustment variables that nobody measured.
 
-    For each member and unit::
+    For each member and unit, with the history h_t = (x_≤t, w_<t, y_<t)::
 
         u   ~ p(u)
-        η_t = a(h_t, w_t) + b(h_t, w_t) · u
-        y_t ~ likelihood(η_t)
+        x_t ~ transition(h_t−1, w_t−1, y_t−1)
+        w_t ~ assignment(h_t)
+        y_t ~ likelihood(a(h_t, w_t) + b(h_t, w_t) · u)
 
-    where h_t = (x_≤t, w_<t, y_<t) is the history and one network, the decoder, gives a and b.
-    Propensity weights and β belong to the loss and play no part here.
+    The decoder gives a and b. In the CDVAE it is a network. In the mixed model it is linear, and
+    its coefficients θ are sites too. Propensity weights and β belong to the loss.
+
+    It is a plain ``nn.Module`` and leaves Pyro's parameter store alone; to train it with ``SVI``,
+    register it with ``pyro.module``.
     """
 
+    def joint(self, batch: Batch, assignment: Assignment | None = None) -> Tensor:
+        """Whole records, observed in all periods at once. Returns y, ``(member, unit, time)``."""
+        with plates(member=self.members):
+            theta = {name: pyro.sample(name, p) for name, p in self.decoder.priors().items()}
+            with plates(unit=batch.shape[0]):
+                u = pyro.sample("u", self.latent.distribution(self.prior, batch.elapsed))
+                with plates(time=batch.shape[1]):
+                    u = self.latent.by_row(u)
+                    return self.row(batch, u, theta, assignment or self.propensity).batch.outcome
+
+    def row(
+        self, now: Batch, u: Tensor, theta: Theta, assignment: Assignment, past: Row | None = None
+    ) -> Row:
+        """The sites of a row, or of all recorded rows at once. A simulated one has a ``past``."""
+        transition = NextCovariates(self.transition, self.encoding, theta, now, past and past.batch)
+        x = pyro.sample("x", transition.mask(False), obs=now.covariates)
+        h = self.encoding.with_covariates(now, x)
+        with mask(mask=h.assigned):
+            w = pyro.sample("w", assignment(h), obs=h.treatment)
+        decoded = self.decode(h, theta, past and past.state)
+        outcome = Outcome(self.likelihood, *decoded.predictor(w, u))  # a(h, w) + b(h, w) · u
+        with mask(mask=h.observed):
+            y = pyro.sample("y", outcome.distribution, obs=h.outcome, infer={"outcome": outcome})
+        return Row(replace(h, treatment=w, outcome=y), outcome, decoded.state)
+
     def forward(self, batch: Batch) -> Tensor:
-        """Sample the site ``u`` and observe the site ``y``, which is ``(member, unit, time)``."""
-        arm = self.decode(batch).observed  # a(h_t, w_t) and b(h_t, w_t)
-        with self.plates(member=self.members, unit=batch.shape[0]):
-            u = pyro.sample("u", self.latent.distribution(self.prior, batch.elapsed))
-            return self.observe(batch, arm, u)
+        """:meth:`joint`, given covariates and treatments: ``w`` stays a site only for ``do``."""
+        with block(hide=["x"]):
+            return self.joint(batch, as_recorded)
 
     def __init__(
-        self, decoder: Decoder, likelihood: Likelihood, prior: Prior, latent: Static
+        self,
+        encoding: Encoding,
+        transition: Transition,
+        decoder: Decoder,
+        likelihood: Likelihood,
+        prior: Prior,
+        latent: Latent,
+        propensity: Propensity,
     ) -> None:
-        super().__init__(len(decoder.skip.weight), decoder.latent_dim, likelihood, prior, latent)
-        self.decoder, self.linear = decoder, decoder.heads is None
+        super().__init__()
+        self.encoding, self.transition, self.propensity = encoding, transition, propensity
+        self.decoder, self.likelihood, self.prior, self.latent = decoder, likelihood, prior, latent
+        self.latent_dim = decoder.latent_dim
+        self._shared: tuple[Batch, Decoded] | None = None
 
-    def state_after(self, batch: Batch) -> Tensor | None:
-        return self.decoder.state_after(batch)
+    @property
+    def members(self) -> int:
+        """The size of the member plate."""
+        return len(self.propensity.staying)
 
-    def last_layer(self) -> tuple[list[Column], list[Column]]:
-        return self.decoder.last_layer()
+    def decode(
+        self, batch: Batch, theta: Theta | None = None, state: Tensor | None = None
+    ) -> Decoded:
+        """Run the decoder, at its estimates but for ``theta``, and from any recurrent ``state``."""
+        if self._shared is not None and self._shared[0] is batch:
+            return self._shared[1]
+        theta = self.decoder.estimates() | (theta or {})
+        return replace(self.decoder(batch, theta, state), layer=theta.get("layer"))
 
-    def unseen_shock(self) -> int:
-        return sum(column.layer.weight.shape[1] for column in self.last_layer()[0]) - 2
+    @contextmanager
+    def sharing(self, batch: Batch, decoded: Decoded | None = None) -> Iterator[None]:
+        """Within this block θ is fixed, and all calls share one run of the decoder on ``batch``."""
+        self._shared = batch, decoded or self.decode(batch)
+        try:
+            yield
+        finally:
+            self._shared = None
 
-    @torch.no_grad()
-    def draw_parameters(self) -> None:
-        """Draw weights such that each output varies by about half the outcome's one-step error."""
-        super().draw_parameters()
-        for layer in self.decoder.modules():
-            if isinstance(layer, Dense) and not layer.tied and layer.weight.numel():
-                layer.weight.normal_(std=0.35 / layer.weight.shape[1] ** 0.5)
-        self.decoder.skip.weight[:, 0].normal_(std=0.35)
+    def parameter_priors(self) -> dict[str, TorchDistribution]:
+        """By name, the prior of each parameter that is no site, about its untrained value."""
+        own = self.likelihood.named_parameters("likelihood")
+        priors = {name: Normal(value.detach(), PARAMETER_SCALE) for name, value in own}
+        return priors | {f"decoder.{k}": p for k, p in self.decoder.weight_priors().items()}
 
-    def _decode(self, batch: Batch, state: Tensor | None) -> Decoded:
-        return self.decoder(batch, state)
+
+class Row(NamedTuple):
+    """A finished row: its values, the law of its outcome, and any recurrent state after it."""
+
+    batch: Batch
+    outcome: Outcome
+    state: Tensor | None
+
+
+@contextmanager
+def plates(**sizes: int) -> Iterator[None]:
+    """Enter some of the plates ``member`` or ``draw``, ``unit`` and ``time``, with these sizes."""
+    dims = {"member": -3, "draw": -3, "unit": -2, "time": -1}
+    with ExitStack() as stack:
+        for name, size in sizes.items():
+            stack.enter_context(pyro.plate(name, size, dim=dims[name]))
+        yield

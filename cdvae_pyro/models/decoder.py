@@ -1,159 +1,199 @@
-"""The CDVAE's network: from a row's history to both arms' offsets and loadings."""
+"""What a model has to say about each row before it knows the treatment and u."""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
-from cdvae_pyro.data.tensors.batch import Batch
-from cdvae_pyro.data.tensors.encoding import Encoding
-from cdvae_pyro.models.heads import Decoded, Heads
-from cdvae_pyro.models.layers import CalendarTerm, Column, Curves, Dense
-from cdvae_pyro.models.members import PerMember
-from cdvae_pyro.models.representations import Perceptron, Recurrence, latest_inputs
+from cdvae_pyro.likelihoods import Likelihood
+from cdvae_pyro.models.layers import Column
+from cdvae_pyro.terms import Batch
 
-WIDTHS = (32, 24)
-#: With more continuous inputs than this, none has a curve of its own.
-MOST_CURVES = 40
-#: How far the history, or the treatment, may move the log of the noise's scale. Unbounded, it
-#: would run to zero on rows that repeat their last outcome, and these would decide everything.
-NOISE_RANGE = 1.5
-
-
-def _bounded(departure: Tensor) -> Tensor:
-    return departure * (1 + (departure / NOISE_RANGE) ** 2).rsqrt()
+#: What all units share, by name: the values of a decoder's sites and, for posterior draws, the
+#: ``"layer"`` of :class:`Decoded` and the weights of the ``"transition"``.
+Theta = dict[str, Tensor]
 
 
 class Decoder(nn.Module):
-    """A linear map of the inputs plus a linear map of a learned representation of them.
+    """Base class of decoders. Calling one with a batch, θ and a state gives a :class:`Decoded`."""
 
-    The offsets also get a curve in each continuous input, and the baseline's a calendar term. With
-    the rest shrunk away this is a mixed-effects model, which is what it falls back to when data are
-    few. Outputs are corrections to the batch's ``anchor``, in units of its ``spread``.
+    latent_dim: int
+    #: Whether η is linear in u.
+    linear = True
+    #: Where the last layer holds the shock of a period that training never saw, if it does.
+    unseen_shock: int | None = None
 
-    Parameters
-    ----------
-    predictors
-        The names of the likelihood's further predictors.
-    heads
-        Heads that are not linear in u, or None for linear ones.
-    recurrent
-        Whether an LSTM reads the whole history, in place of a window.
-    """
+    def last_layer(self) -> list[list[Column]]:
+        """The weights that the offset of the baseline, and of each effect, is linear in."""
+        raise NotImplementedError
 
-    reads: Tensor
+    def estimates(self) -> Theta:
+        """The fitted value, ``(member, 1, 1, size)``, of each site that all units share."""
+        return {}
 
-    def __init__(
-        self,
-        encoding: Encoding,
-        members: int,
-        latent_dim: int,
-        predictors: tuple[str, ...],
-        heads: Heads | None,
-        *,
-        recurrent: bool,
-    ) -> None:
-        super().__init__()
-        features = encoding.features
-        reads = [i for i, family in enumerate(features.families) if family != "record"]
-        reads = latest_inputs(features) if recurrent else reads
-        families = [features.families[i] for i in reads]
-        self.register_buffer("reads", torch.tensor(reads), persistent=False)
-        self.latent_dim, self.predictors = latent_dim, predictors
-        self.spread, self.centre = encoding.outcome.spread, encoding.treated_share
+    def priors(self) -> dict[str, TorchDistribution]:
+        """The prior of each of those sites."""
+        return {}
 
-        self.representation: Recurrence | Perceptron = (
-            Recurrence(members, len(reads)) if recurrent else Perceptron(members, families, WIDTHS)
-        )
-        width = self.representation.width
-        self.heads = None if heads is None else PerMember.built(heads, members, width, latent_dim)
-        self.linear_dim = latent_dim if heads is None else 0
-        self.outputs = outputs = 1 + self.linear_dim + len(predictors)
-        self.skip = Dense(members, families, 2 * outputs)
-        self.readout = Dense(members, ["hidden"] * width, 2 * outputs, gain=0.1)
-        curved = features.continuous if len(features.continuous) <= MOST_CURVES else ()
-        self.curves = Curves(members, curved, 2)
-        self.calendar = CalendarTerm(members, encoding.calendar.periods)
-
-        # The intercepts are never shrunk: the average effect must not be pulled toward 0.
-        self.skip.flat[0, [0, outputs, *range(1 + self.linear_dim, outputs)]] = True
-        with torch.no_grad():
-            # With loadings of exactly 0 the guide would hear nothing, and u would never be used.
-            constants = self.skip.weight[:, 0].view(members, 2, outputs)
-            constants[..., 1 : 1 + self.linear_dim].normal_(std=0.2)
-
-    def forward(self, batch: Batch, state: Tensor | None = None) -> Decoded:
-        """Decode a batch."""
-        inputs = self._inputs(batch)
-        hidden, state = self.representation(inputs, state)
-        baseline, effect = (self.skip(inputs) + self.readout(hidden)).chunk(2, -1)
-        bumps = self.curves.basis(batch.inputs)
-        level_curve, effect_curve = self.curves(bumps).unbind(-1)
-        level = self.calendar.at(batch.period, batch.trend) + level_curve
-
-        on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
-        baseline = baseline * torch.where(on_eta[:, None, None], batch.spread, 1).permute(1, 2, 0)
-        baseline[..., 0] += batch.anchor + batch.log_exposure + self.spread * level
-        effect = effect * torch.where(on_eta, self.spread, 1)
-        effect[..., 0] += self.spread * effect_curve
-        if "log_scale" in self.predictors:
-            self._bound_noise(baseline, effect, batch)
-        if self.heads is not None:
-            baseline, effect = self._without_loadings(baseline), self._without_loadings(effect)
-        return Decoded(
-            baseline,
-            effect,
-            self.centre,
-            self.predictors,
-            batch.treatment,
-            basis=partial(self._basis, batch, inputs, hidden, bumps),
-            curve=None if self.heads is None else partial(self._run_heads, hidden),
-            state=state,
-        )
+    def weight_priors(self) -> dict[str, TorchDistribution]:
+        """By name, the prior of each weight that is no site, before any variance is learned."""
+        return {}
 
     def state_after(self, batch: Batch) -> Tensor | None:
-        """A recurrent history's state after each unit's last row."""
-        return self.representation.state_after(self._inputs(batch), batch)
+        """A recurrent history's state after each unit's last row, ``(unit, ...)``."""
+        return None
 
-    def last_layer(self) -> tuple[list[Column], list[Column]]:
-        """The weights that the offsets of the baseline and of the effect are linear in."""
-        layers = (self.skip, self.readout, self.curves)
-        baseline = [Column(layer, 0) for layer in (*layers, self.calendar)]
-        return baseline, list(map(Column, layers, (self.outputs, self.outputs, 1)))
 
-    def _inputs(self, batch: Batch) -> Tensor:
-        return batch.inputs.flatten(0, 1).index_select(1, self.reads).unflatten(0, batch.shape)
+@dataclass(frozen=True)
+class Arm:
+    """The linear predictor under given treatments: η = offset + loadings · u [+ curve(u)]."""
 
-    def _bound_noise(self, baseline: Tensor, effect: Tensor, batch: Batch) -> None:
-        """Anchor ``log_scale`` and limit all of it but its intercept, in place."""
-        column = self.outputs - len(self.predictors) + self.predictors.index("log_scale")
-        intercept = self.skip.weight[:, :1, column, None]
-        departure = _bounded(baseline[..., column] - intercept)
-        baseline[..., column] = batch.spread.log() + intercept + departure
-        effect[..., column] = _bounded(effect[..., column].clone())
+    offset: Tensor  # (member, unit, time)
+    loadings: Tensor  # (member, unit, time, latent)
+    #: The likelihood's further predictors, each ``(member, unit, time)``.
+    predictors: dict[str, Tensor]
+    #: The part that is not linear in u, if any.
+    curve: Callable[[Tensor], Tensor] | None = None
 
-    def _basis(
-        self, batch: Batch, inputs: Tensor, hidden: Tensor, bumps: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """What the weights of :meth:`last_layer` multiply."""
+    def eta(self, latent: Tensor) -> Tensor:
+        """η for ``(..., unit, time or 1, latent)`` values of u."""
+        eta = self.offset + inner(self.loadings, latent)
+        return eta if self.curve is None else eta + self.curve(latent)
 
-        def joined(*parts: Tensor) -> Tensor:
-            return torch.cat([part.expand(len(hidden), -1, -1, -1) for part in parts], -1)
+    def linearised(self) -> Arm:
+        """This arm if it is linear in u, or else its secant through u = ±1."""
+        if self.curve is None:
+            return self
+        axes = torch.eye(self.loadings.shape[-1], device=self.offset.device)[:, None, None, None]
+        axes = axes.expand(-1, len(self.offset), -1, -1, -1)
+        slopes = (self.eta(axes) - self.eta(-axes)).movedim(0, -1) / 2
+        return Arm(self.eta(axes.new_zeros(axes.shape[1:])), slopes, self.predictors)
 
-        effect = joined(inputs, hidden, bumps).mul_(self.spread)
-        baseline = joined(effect, self.spread * self.calendar.basis(batch.period, batch.trend))
-        network = inputs.shape[-1] + hidden.shape[-1]
-        baseline[..., :network] *= batch.spread[..., None] / self.spread
-        return baseline, effect
 
-    def _run_heads(self, hidden: Tensor, treatment: Tensor, latent: Tensor) -> Tensor:
-        assert self.heads is not None
-        members = zip(self.heads, hidden, latent.chunk(len(self.heads), -4), strict=True)
-        arms = torch.cat([head(history, u) for head, history, u in members], -4)
-        return self.spread * torch.lerp(arms[..., 0], arms[..., 1], treatment)
+def inner(loadings: Tensor, latent: Tensor) -> Tensor:
+    """The dot product over the last dimension, with the others broadcast."""
+    if latent.shape[:-2] == loadings.shape[:-2]:
+        return (loadings * latent).sum(-1)
+    # With draws in place of members, that product would be too large to form.
+    if latent.shape[-2] == 1 or not latent.shape[-1]:
+        return torch.einsum("...k,...k->...", loadings, latent)  # a matrix product over the draws
+    total = latent[..., 0] * loadings[..., 0]
+    for k in range(1, latent.shape[-1]):
+        total.addcmul_(latent[..., k], loadings[..., k])
+    return total
 
-    def _without_loadings(self, outputs: Tensor) -> Tensor:
-        zeros = outputs.new_zeros(*outputs.shape[:-1], self.latent_dim)
-        return torch.cat([outputs[..., :1], zeros, outputs[..., 1:]], -1)
+
+@dataclass(frozen=True)
+class Decoded:
+    """Every row under any treatment w: ``baseline + Σ_k (φ_k(w) − centre_k) effect_k``."""
+
+    #: The baseline and each effect, as the offset, the loadings and the further predictors.
+    parts: tuple[Tensor, ...]  # each (member, unit, time, 1 + latent + predictor)
+    #: The names of the further predictors.
+    names: tuple[str, ...]
+    basis: Callable[[Tensor], Tensor]  # φ
+    centre: tuple[float, ...]
+    recorded: Tensor  # the batch's own treatments
+    #: Returns what each part's offset is linear in, ``([member,] unit, time, weight)``, in the
+    #: order of the decoder's ``last_layer()``.
+    designs: Callable[[], list[Tensor]]
+    #: Maps φ(w) and u to the part of η that is not linear in u, if any.
+    curve: Callable[[Tensor, Tensor], Tensor] | None = None
+    #: A recurrent history's state after the last column.
+    state: Tensor | None = None
+    #: Draws of the last layer's departure from its estimate, if any.
+    layer: Tensor | None = None  # (draw, weight)
+
+    def predictor(self, treatment: Tensor, latent: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """η and the further predictors, at any draws of the treatments, u and the last layer."""
+        if treatment.numel() <= self.parts[0][..., 0].numel():
+            arm = self.observed if treatment is self.recorded else self.arm(treatment)
+            eta, predictors = arm.eta(latent), arm.predictors
+        else:  # Treatments are draws too, and loadings for each would be too large to form.
+            arms, total = [self._split(part) for part in self.parts], partial(self.sum, treatment)
+            eta = total([arm.eta(latent) for arm in arms])
+            eta = eta if self.curve is None else eta + self.curve(self.basis(treatment), latent)
+            predictors = {n: total([arm.predictors[n] for arm in arms]) for n in self.names}
+        return eta if self.layer is None else eta + self.departure(treatment), predictors
+
+    def arm(self, treatment: Tensor | float) -> Arm:
+        """The predictor at the last layer's estimate, under one treatment or one for each row."""
+        given = torch.as_tensor(treatment).to(self.recorded)
+        curve = self.curve and partial(self.curve, self.basis(given))
+        return self._split(self.sum(given[..., None], list(self.parts)), curve)
+
+    @cached_property
+    def observed(self) -> Arm:
+        """The predictor under the recorded treatments."""
+        return self.arm(self.recorded)
+
+    def contrasts(self, treatment: Tensor) -> list[Tensor]:
+        """What each effect is multiplied by."""
+        basis = self.basis(treatment).unbind(-1)
+        return [phi - centre for phi, centre in zip(basis, self.centre, strict=True)]
+
+    def sum(self, treatment: Tensor, parts: list[Tensor]) -> Tensor:
+        """Add up some quantity of the baseline and of each effect, under these treatments."""
+        total = parts[0]
+        for contrast, effect in zip(self.contrasts(treatment), parts[1:], strict=True):
+            total = torch.addcmul(total, contrast, effect)
+        return total
+
+    def departure(self, treatment: Tensor) -> Tensor:
+        """What :attr:`layer` adds to η under these treatments, ``(draw, unit, time)``."""
+        return self.sum(treatment, self._departures)
+
+    def with_fixed_noise(self) -> Decoded:
+        """The same values, but no gradient reaches the likelihood's further predictors."""
+        size = self.parts[0].shape[-1]
+        free = torch.arange(size, device=self.recorded.device) < size - len(self.names)
+        return replace(self, parts=tuple(torch.where(free, x, x.detach()) for x in self.parts))
+
+    @cached_property
+    def _departures(self) -> list[Tensor]:
+        assert self.layer is not None
+        designs = self.designs()
+        layers = self.layer.split([design.shape[-1] for design in designs], -1)
+        return [
+            (design.flatten(1, 2) @ layer[..., None]).view(design.shape[:-1])
+            if design.dim() == 4 and len(design) > 1  # Each draw has simulated rows of its own.
+            else (design.view(design.shape[-3:]) @ layer.T).permute(2, 0, 1)
+            for design, layer in zip(designs, layers, strict=True)
+        ]
+
+    def _split(self, values: Tensor, curve: Callable[[Tensor], Tensor] | None = None) -> Arm:
+        extra = len(self.names)
+        offset, loadings, rest = values.split([1, values.shape[-1] - 1 - extra, extra], -1)
+        predictors = dict(zip(self.names, rest.movedim(-1, 0).contiguous(), strict=True))
+        return Arm(offset[..., 0], loadings, predictors, curve)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A likelihood at some values of η and its further predictors."""
+
+    likelihood: Likelihood
+    eta: Tensor
+    predictors: dict[str, Tensor]
+
+    @cached_property
+    def distribution(self) -> TorchDistribution:
+        """The distribution of the site ``y``."""
+        return self.likelihood.distribution(self.eta, **self.predictors)
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected outcome, in the model's units."""
+        if type(self.likelihood).mean is Likelihood.mean:
+            return self.distribution.mean
+        return self.likelihood.mean(self.eta, **self.predictors)
+
+    def at(self, period: int) -> Outcome:
+        """One column, which keeps its time dimension."""
+        predictors = {name: value[..., period, None] for name, value in self.predictors.items()}
+        return Outcome(self.likelihood, self.eta[..., period, None], predictors)

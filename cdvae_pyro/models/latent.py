@@ -1,7 +1,6 @@
 """How a unit's adjustment variables behave over time: fixed, or drifting."""
 
-from __future__ import annotations
-
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution, constraints
@@ -12,8 +11,8 @@ from cdvae_pyro.errors import SettingError
 from cdvae_pyro.models.priors import Prior
 
 
-class Static(nn.Module):
-    """Each unit has one u. The site ``u`` is ``(member, unit, 1, latent)``."""
+class Latent(nn.Module):
+    """Base class of the ways in which u may behave over time."""
 
     drifts = False
 
@@ -26,14 +25,25 @@ class Static(nn.Module):
 
     def distribution(self, prior: Prior, elapsed: Tensor) -> TorchDistribution:
         """The distribution of the site ``u``."""
-        return prior.distribution()
+        raise NotImplementedError
 
     def by_row(self, value: Tensor) -> Tensor:
         """A value of the site ``u`` as ``(member, unit, time or 1, latent)``."""
         return value
 
+    def after(self, latent: Tensor) -> Tensor:
+        """One member's u a typical step later. If it moves, that is a site."""
+        return latent
 
-class Drifting(Static):
+
+class Static(Latent):
+    """Each unit has one u. The site ``u`` is ``(member, unit, 1, latent)``."""
+
+    def distribution(self, prior: Prior, elapsed: Tensor) -> TorchDistribution:
+        return prior.distribution()
+
+
+class Drifting(Latent):
     """u_t is a stationary autoregression. The site ``u`` is ``(member, unit, 1, time, latent)``.
 
     Each dimension learns its persistence ρ per typical step, and a gap of Δ steps has correlation
@@ -48,7 +58,8 @@ class Drifting(Static):
     drifts = True
     #: The range of −log ρ. The floor keeps the density proper. The ceiling, ρ = 0.6, keeps a
     #: dimension from turning into noise, which would pass for an effect that changes in each row.
-    SLOWEST_RATE, FASTEST_RATE = 1e-4, 0.52
+    RATES = (1e-4, 0.52)
+    rates: Tensor
 
     def __init__(self, persistence: tuple[float, float] = (0.99, 0.9)) -> None:
         super().__init__()
@@ -60,14 +71,15 @@ class Drifting(Static):
         return f"persistence={self.persistence}"
 
     def build(self, latent_dim: int) -> None:
-        slow, fast = (-torch.tensor(self.persistence).log() / self.FASTEST_RATE).logit().tolist()
+        self.register_buffer("rates", torch.tensor(self.RATES))  # saved with the parameters
+        slow, fast = (-torch.tensor(self.persistence).log() / self.rates[1]).logit().tolist()
         # Stored at a third of its size, so that it moves as quickly as the weights do.
         self.speed = nn.Parameter(torch.linspace(slow, fast, latent_dim) / 3)
 
     @property
     def rate(self) -> Tensor:
         """−log ρ."""
-        return self.SLOWEST_RATE + self.FASTEST_RATE * (3 * self.speed).sigmoid()
+        return self.rates[0] + self.rates[1] * (3 * self.speed).sigmoid()
 
     def decay(self, elapsed: Tensor) -> Tensor:
         # Nothing precedes the first row, so its u is a fresh draw from the stationary law.
@@ -79,6 +91,10 @@ class Drifting(Static):
 
     def by_row(self, value: Tensor) -> Tensor:
         return value.squeeze(-3)
+
+    def after(self, latent: Tensor) -> Tensor:
+        rho = (-self.rate).exp()
+        return pyro.sample("u", dist.Normal(rho * latent, (1 - rho**2).sqrt(), False))
 
 
 class Autoregression(TorchDistribution):
@@ -108,4 +124,4 @@ class Autoregression(TorchDistribution):
         return steps.log_prob(value).sum((-2, -1))
 
 
-LATENTS: dict[str, type[Static]] = {"static": Static, "drifting": Drifting}
+LATENTS: dict[str, type[Latent]] = {"static": Static, "drifting": Drifting}

@@ -1,12 +1,12 @@
 """The one kind of layer that all members share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from cdvae_pyro.models.architecture import Bumps
 
 #: The prior variance of a weight that should not be shrunk, in standardised units.
 FLAT_VARIANCE = 100.0
@@ -25,18 +25,13 @@ class Dense(nn.Module):
         The initial size of the outputs.
     tied
         Whether all outputs share their variances, as hidden units should.
-
-    Attributes
-    ----------
-    flat : ``(input, output)``
-        Weights that are exempt from shrinkage.
-    prior_variance
-        Set where the model states the weights' prior itself, so that none is learned.
     """
 
     family: Tensor
-    flat: Tensor
-    prior_variance: float | None = None
+    #: Each weight's prior variance.
+    variance: Tensor  # (member, input, output)
+    #: Where training learns that variance, which is wherever the model does not :meth:`fix` it.
+    learned: Tensor  # (input, output)
 
     def __init__(
         self,
@@ -55,12 +50,16 @@ class Dense(nn.Module):
         )
         family = torch.tensor([labels.index(label) for label in families], dtype=torch.long)
         self.register_buffer("family", family, persistent=False)
-        self.register_buffer("flat", torch.zeros(inputs, outputs, dtype=torch.bool), False)
+        self.register_buffer("variance", torch.ones(self.weight.shape), persistent=False)
+        self.register_buffer("learned", torch.ones(inputs, outputs).bool(), persistent=False)
 
-    @property
-    def learns_variance(self) -> Tensor:
-        """Which weights have a prior variance that is learned, ``(input, output)``."""
-        return ~self.flat & (self.prior_variance is None)
+    def fix(self, inputs: Any, outputs: Any, variance: float = FLAT_VARIANCE) -> None:
+        """State the prior variance of some weights."""
+        self.variance[:, inputs, outputs], self.learned[inputs, outputs] = variance, False
+
+    def shrink(self, step: Tensor) -> None:
+        """Follow the prior's gradient by these step sizes, implicitly so as not to overshoot."""
+        self.weight.div_(1 + step / self.variance)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """``([member,] unit, time, input)`` to ``(member, unit, time, output)``."""
@@ -87,21 +86,23 @@ class Curves(Dense):
     from the start, and each input's are shrunk together.
     """
 
-    KNOTS = (-1.6, -0.8, 0.0, 0.8, 1.6)
     reads: Tensor
     knots: Tensor
 
-    def __init__(self, members: int, reads: Sequence[int], outputs: int) -> None:
-        super().__init__(members, [str(i) for _ in self.KNOTS for i in reads], outputs)
-        self.register_buffer("reads", torch.tensor(reads, dtype=torch.long), persistent=False)
-        self.register_buffer("knots", torch.tensor(self.KNOTS)[:, None, None], persistent=False)
+    def __init__(self, members: int, plan: Bumps, outputs: int) -> None:
+        super().__init__(members, [str(i) for _ in plan.knots for i in plan.reads], outputs)
+        self.plan = plan
+        self.register_buffer("reads", torch.tensor(plan.reads, dtype=torch.long), persistent=False)
+        self.register_buffer("knots", torch.tensor(plan.knots)[:, None, None], persistent=False)
 
     def basis(self, inputs: Tensor) -> Tensor:
-        """The bumps, less their mean under a standard normal, ``(unit, time, bump)``."""
-        distance = inputs.flatten(0, 1).T.index_select(0, self.reads) - self.knots
-        mean = (-(self.knots**2) / 2.5).exp() / 5**0.5
-        bumps = distance.square_().clamp_(max=16).mul_(-2).exp_().sub_(mean).mul_(3)
-        return bumps.flatten(0, 1).T.unflatten(0, inputs.shape[:2])
+        """The bumps, less their mean under a standard normal, ``(..., unit, time, bump)``."""
+        width = self.plan.width
+        distance = inputs.flatten(0, -2).T.index_select(0, self.reads) - self.knots
+        mean = (-(self.knots**2) / (2 + 2 * width**2)).exp() / (1 + width**-2) ** 0.5
+        # The floor keeps exp() clear of subnormal numbers, which are slow.
+        bumps = distance.square_().mul_(-0.5 / width**2).clamp_(min=-32).exp_().sub_(mean)
+        return bumps.mul_(self.plan.height).flatten(0, 1).T.unflatten(0, inputs.shape[:-1])
 
 
 class CalendarTerm(Dense):
@@ -111,14 +112,15 @@ class CalendarTerm(Dense):
     prior: mean 0 and the spread of the others.
     """
 
-    def __init__(self, members: int, periods: int) -> None:
-        super().__init__(members, ["shock"] * (periods + 1) + ["trend"], 1)
-        self.flat[-1] = True
+    def __init__(self, members: int, periods: int, outputs: int) -> None:
+        super().__init__(members, ["shock"] * (periods + 1) + ["trend"], outputs)
 
     def at(self, period: Tensor, trend: Tensor) -> Tensor:
-        """The term for ``(unit, time)`` rows, ``(member, unit, time)``."""
-        shocks = self.weight[..., 0].index_select(1, period.flatten()).unflatten(1, period.shape)
-        return shocks + self.weight[:, -1:] * trend
+        """The term for ``([draw,] unit, time)`` rows, ``(member or draw, unit, time, output)``."""
+        weight = self.weight.movedim(-1, 0)
+        shocks = weight.flatten(0, 1).index_select(1, period.flatten())
+        shocks = shocks.view(len(weight), -1, *period.shape[-2:])
+        return (shocks + weight[..., -1:, None] * trend).movedim(0, -1)
 
     def basis(self, period: Tensor, trend: Tensor) -> Tensor:
         """The inputs of which :meth:`at` is the linear function."""

@@ -1,10 +1,8 @@
 """Several independent copies of a module, trained as one batch."""
 
-from __future__ import annotations
-
 import copy
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
@@ -12,9 +10,19 @@ from torch import nn
 M = TypeVar("M", bound=nn.Module)
 
 
-def stacked(make: Callable[[], M], members: int) -> M:
-    """One module whose parameters are ``(member, 1, 1, ...)``, so they broadcast in the plates."""
-    copies = [make() for _ in range(members)]
+def _copies(template: M, members: int, sizes: tuple[int, ...]) -> list[M]:
+    copies: list[Any] = [copy.deepcopy(template).float() for _ in range(members)]
+    for module in copies if sizes else ():
+        module.build(*sizes)
+    return copies
+
+
+def stacked(template: M, members: int, *sizes: int) -> M:
+    """One module whose parameters are ``(member, 1, 1, ...)``, so they broadcast in the plates.
+
+    Given ``sizes``, each member's come from a call of ``build(*sizes)``.
+    """
+    copies = _copies(template, members, sizes)
     memo: dict[int, Any] = {
         id(versions[0]): nn.Parameter(
             torch.stack(versions).detach()[:, None, None], versions[0].requires_grad
@@ -28,17 +36,14 @@ class PerMember(nn.ModuleList):
     """A copy for each member of a module, such as an LSTM, that cannot be batched."""
 
     @classmethod
-    def built(cls, template: nn.Module, members: int, *sizes: int) -> PerMember:
+    def built(cls, template: nn.Module, members: int, *sizes: int) -> Self:
         """Copy a template and call each copy's ``build(*sizes)``."""
-        copies: list[Any] = [copy.deepcopy(template) for _ in range(members)]
-        for module in copies:
-            module.build(*sizes)
-        return cls(copies)
+        return cls(_copies(template, members, sizes))
 
 
-def member_view(module: M, member: int) -> M:
-    """The module as one member sees it. It shares its parameters' memory with the original."""
-    memo: dict[int, Any] = {}
+def member_view(module: M, member: int, shared: Iterable[object]) -> M:
+    """The module as one member sees it. Tensors, and the ``shared`` objects, are not copied."""
+    memo: dict[int, Any] = {id(value): value for value in shared}
 
     def visit(part: nn.Module) -> None:
         if isinstance(part, PerMember):
@@ -46,6 +51,7 @@ def member_view(module: M, member: int) -> M:
             return
         for parameter in part.parameters(recurse=False):
             memo[id(parameter)] = nn.Parameter(parameter.data[member : member + 1], False)
+        memo.update((id(buffer), buffer) for buffer in part.buffers(recurse=False))
         for child in part.children():
             visit(child)
 

@@ -1,7 +1,6 @@
-"""Priors on a unit's adjustment variables u."""
+"""Priors on a unit's adjustment variables u, and on the mixed model's coefficients."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyro.distributions as dist
@@ -13,18 +12,11 @@ from cdvae_pyro.errors import SettingError
 
 
 class Components(NamedTuple):
-    """A mixture of normals with one diagonal covariance: the priors that stay conjugate.
+    """A mixture of normals with one diagonal covariance: the priors that stay conjugate."""
 
-    Attributes
-    ----------
-    logits : ``(..., component)``
-    means : ``(..., component, latent)``
-    variance : ``(..., latent)``
-    """
-
-    logits: Tensor
-    means: Tensor
-    variance: Tensor
+    logits: Tensor  # (..., component)
+    means: Tensor  # (..., component, latent)
+    variance: Tensor  # (..., latent)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each dimension."""
@@ -106,6 +98,32 @@ class GaussianMixture(Prior):
 
     def components(self) -> Components:
         return Components(self.logits.log_softmax(-1), self.means, (2 * self.log_scale).exp())
+
+
+@dataclass(frozen=True)
+class Priors:
+    """Standard deviations of the mixed model's zero-mean normal priors.
+
+    Each is in typical one-step errors of the outcome per standard deviation of the term. The
+    intercept and the first lag are centred on a pooled autoregression of the outcome.
+
+    Attributes
+    ----------
+    baseline
+        Of the intercept and the coefficients of lags and covariates.
+    effect
+        Of the treatment's coefficient and its interactions.
+    random
+        Of each random effect's standard deviation, whose prior is thus half-normal.
+    """
+
+    baseline: float = 5.0
+    effect: float = 5.0
+    random: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not all(0 < value < float("inf") for value in vars(self).values()):
+            raise SettingError(f"Every prior scale must be positive and finite: {self}.")
 
 
 PRIORS: dict[str, type[Prior]] = {"normal": StandardNormal, "mixture": GaussianMixture}

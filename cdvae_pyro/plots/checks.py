@@ -1,25 +1,18 @@
 """Whether a fit can be trusted."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import pandas as pd
+from matplotlib.axes import Axes
 
+from cdvae_pyro import canvas
 from cdvae_pyro.errors import PanelError
-from cdvae_pyro.plots import canvas
+from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.plots.sample import Sample
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from cdvae_pyro.results.diagnosis.findings import Diagnosis
-    from cdvae_pyro.results.fit import Fit
+from cdvae_pyro.queries.diagnosis.findings import Diagnosis
 
 BINS = 30
 REPLICATES = 200
-MOST_BALANCED = 12
 
 
 def training(fit: Fit, *, axes: Any = None) -> np.ndarray:
@@ -49,14 +42,13 @@ def predictive_check(fit: Fit, panel: Any, *, ax: Axes | None = None) -> Axes:
     root, which gives the tails room, and the outer bins collect everything beyond them.
     """
     sample = Sample.of(fit, panel)
-    outcome = sample.panel.outcome
-    complete = ~np.isnan(outcome) & ~np.isnan(sample.panel.treatment)
+    outcome, complete = sample.panel.outcome, sample.panel.complete
     if not complete.any():
         raise PanelError(
             "No row has both a treatment and an outcome, so there is nothing to check."
         )
     replicates = sample.values(fit.predict(sample.panel, draws=REPLICATES))[0][complete]
-    discrete = fit.encoding.outcome.support in ("count", "binary")
+    discrete = fit.encoding.outcome.link.discrete
     edges = _edges(outcome[complete], discrete)
 
     def shares(values: np.ndarray) -> np.ndarray:
@@ -82,22 +74,7 @@ def predictive_check(fit: Fit, panel: Any, *, ax: Axes | None = None) -> Axes:
 
 def diagnosis(diagnosis: Diagnosis, *, axes: Any = None) -> np.ndarray:
     """Overlap, balance, calibration and latent activity, on four axes."""
-    axes = canvas.several(axes, 2, 2, (10.0, 7.0))
-
-    def title(name: str) -> str:
-        return f"{name.capitalize()}: {diagnosis[name].level}"
-
-    _overlap(axes[0], diagnosis.rows)
-    canvas.label(axes[0], "held-out propensity", "rows", title("overlap"))
-    hidden = _balance(axes[1], diagnosis.balance)
-    canvas.label(axes[1], "standardised difference between arms", "", title("balance") + hidden)
-    _calibration(axes[2], diagnosis.rows["pit"].to_numpy())
-    canvas.label(
-        axes[2], "outcome's rank in its held-out prediction", "density", title("calibration")
-    )
-    _activity(axes[3], diagnosis.activity)
-    canvas.label(axes[3], "direction of u", "share of variance revealed", title("latent"))
-    return axes
+    return diagnosis.plot(axes)
 
 
 def _edges(outcome: np.ndarray, discrete: bool) -> np.ndarray:
@@ -107,55 +84,3 @@ def _edges(outcome: np.ndarray, discrete: bool) -> np.ndarray:
         width = np.ceil((high - low + 1) / BINS)
         return np.arange(low, max(high, 1) + width + 1, width) - 0.5
     return np.histogram_bin_edges(outcome, BINS, (low, high))
-
-
-def _overlap(ax: Axes, rows: pd.DataFrame) -> None:
-    edges = np.linspace(0, 1, BINS + 1)
-
-    def steps(chosen: pd.Series, **style: Any) -> Any:
-        return ax.stairs(np.histogram(rows["propensity"][chosen], edges)[0], edges, **style)
-
-    entries = [
-        (steps(rows["treatment"] == arm, color=canvas.ARMS[arm], linestyle=line, lw=1.5), name)
-        for arm, (name, line) in enumerate((("untreated", "--"), ("treated", "-")))
-    ]
-    if not rows["supported"].all():
-        area = steps(~rows["supported"], fill=True, fc="none", ec=canvas.GREY, hatch="xxx", lw=0)
-        entries.append((area, "unsupported"))
-    canvas.legend(ax, entries)
-
-
-def _balance(ax: Axes, table: pd.DataFrame) -> str:
-    """Draw the least balanced inputs, and return a note if some were left out."""
-    table = table.dropna().abs()
-    if table.empty:
-        canvas.notice(ax, "Nothing to balance among the supported rows.")
-        return ""
-    worst = table.iloc[np.argsort(table.max(axis=1).to_numpy())[-MOST_BALANCED:]]
-    places = np.arange(len(worst))
-    ax.hlines(places, worst["before"], worst["after"], canvas.GREY, linewidth=0.7)
-    (before,) = ax.plot(worst["before"], places, "o", color=canvas.VERMILION, fillstyle="none")
-    (after,) = ax.plot(worst["after"], places, "o", color=canvas.BLUE)
-    ax.axvline(0.1, color=canvas.INK, linewidth=0.7, linestyle=":")
-    canvas.ticks(ax.yaxis, places, worst.index, fontsize="small")
-    canvas.legend(ax, [(before, "before weighting"), (after, "after")])
-    return f" (the worst {len(worst)} of {len(table):,} inputs)" if len(worst) < len(table) else ""
-
-
-def _calibration(ax: Axes, ranks: np.ndarray) -> None:
-    density, edges = np.histogram(ranks, 10, (0, 1), density=True)
-    # The normal approximation to one bin's binomial count.
-    chance = 1.96 * np.sqrt((len(density) - 1) / len(ranks))
-    band = ax.axhspan(1 - chance, 1 + chance, color=canvas.GREY, alpha=0.3, linewidth=0)
-    line = ax.stairs(density, edges, color=canvas.BLUE, linewidth=1.5)
-    ax.set_ylim(0, max(2.0, 1.3 * density.max()))
-    canvas.legend(ax, [(line, "observed"), (band, "95% range if calibrated")])
-
-
-def _activity(ax: Axes, activity: pd.Series) -> None:
-    if activity.empty:
-        canvas.notice(ax, "This fit has no latent.")
-        return
-    ax.bar(np.arange(1, len(activity) + 1), activity, color=canvas.BLUE)
-    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    ax.set_ylim(0, max(1.0, 1.05 * activity.max()))

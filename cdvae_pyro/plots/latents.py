@@ -1,19 +1,14 @@
 """Where units lie in the space of adjustment variables."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
-from cdvae_pyro.plots import canvas
+from cdvae_pyro import canvas
+from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.plots.sample import Sample, commonest
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from cdvae_pyro.results.fit import Fit
 
 DRAWS = 200
 MARKERS = "o^sDvP*"

@@ -1,23 +1,18 @@
 """How effects differ across a panel."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
-from cdvae_pyro.data.cells import spell
+from cdvae_pyro import canvas
+from cdvae_pyro.arguments import check_prob
 from cdvae_pyro.errors import PanelError
-from cdvae_pyro.plots import canvas
+from cdvae_pyro.estimators.fit import Fit
+from cdvae_pyro.panel.cells import spell
 from cdvae_pyro.plots.sample import Sample, commonest
-from cdvae_pyro.results.arguments import check_prob
-from cdvae_pyro.results.draws import summarise
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from cdvae_pyro.results.fit import Fit
+from cdvae_pyro.queries.draws import summarise
 
 #: Up to this many units are named on the axis.
 MOST_NAMED = 30

@@ -1,19 +1,15 @@
 """The part of a panel that a plot shows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from cdvae_pyro.errors import SettingError
-
-if TYPE_CHECKING:
-    from cdvae_pyro.data.panel import Panel
-    from cdvae_pyro.results.draws import Draws
-    from cdvae_pyro.results.fit import Fit
+from cdvae_pyro.estimators.fit import Fit
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.queries.draws import Draws
 
 #: A plot shows at most this many units, and stops adding units at this many rows.
 MOST_UNITS, MOST_ROWS = 2_000, 20_000
@@ -21,24 +17,17 @@ MOST_UNITS, MOST_ROWS = 2_000, 20_000
 
 @dataclass(frozen=True)
 class Sample:
-    """Some or all of a panel's units. Arrays follow the panel's sorted rows.
-
-    Attributes
-    ----------
-    units
-        How many units the whole panel has.
-    """
+    """Some or all of a panel's units. Arrays follow the panel's sorted rows."""
 
     panel: Panel
+    #: How many units the whole panel has.
     units: int
 
     @classmethod
-    def of(cls, fit: Fit, data: Any) -> Sample:
+    def of(cls, fit: Fit, data: Any) -> Self:
         """Choose units by the hash of their ids, so that every plot shows the same ones."""
         panel = fit.panel(data)
-        chosen = np.argsort(panel.keys, kind="stable")[:MOST_UNITS]
-        lengths = panel.lengths[chosen]
-        chosen = chosen[lengths.cumsum() - lengths < MOST_ROWS]
+        chosen = panel.sample(MOST_ROWS)[:MOST_UNITS]
         whole = len(chosen) == panel.n_units
         return cls(panel if whole else panel.select(panel.units[chosen]), panel.n_units)
 

@@ -1,23 +1,18 @@
 """One unit over time."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
-from cdvae_pyro.data.cells import spell
+from cdvae_pyro import canvas
 from cdvae_pyro.errors import PanelError, SettingError
-from cdvae_pyro.plots import canvas
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from cdvae_pyro.data.panel import Panel
-    from cdvae_pyro.guides.amortised import Given
-    from cdvae_pyro.results.draws import Draws
-    from cdvae_pyro.results.fit import Fit
+from cdvae_pyro.estimators.fit import Fit
+from cdvae_pyro.guides.amortised import Given
+from cdvae_pyro.panel.cells import spell
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.queries.draws import Draws
 
 MOST_TICKS = 8
 #: Up to this many periods, each gets a dot.

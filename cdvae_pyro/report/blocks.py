@@ -1,21 +1,19 @@
 """What a section is made of. Blocks hold plain text, which the template escapes."""
 
-from __future__ import annotations
-
 import base64
 import io
 import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from cdvae_pyro.results.diagnosis.findings import Finding
+from cdvae_pyro.queries.diagnosis.findings import Finding
 
 #: A table shows at most this many rows, and a cell this many characters.
 MOST_LINES, LONGEST_CELL = 40, 200
@@ -49,7 +47,7 @@ class Table:
     lines: list[tuple[str, ...]]
 
     @classmethod
-    def of(cls, caption: str, frame: pd.DataFrame) -> Table:
+    def of(cls, caption: str, frame: pd.DataFrame) -> Self:
         """A frame's first rows, without its index."""
         if len(frame) > MOST_LINES:
             caption += f" (the first {MOST_LINES} of {len(frame):,})"
@@ -68,7 +66,9 @@ class Picture:
     address: str
 
     @classmethod
-    def of(cls, caption: str, draw: Callable[[Any], object], grid: tuple[int, int]) -> Picture:
+    def of(
+        cls, caption: str, draw: Callable[[Any], object], grid: tuple[int, int] = (1, 1)
+    ) -> Self:
         """Call ``draw`` with a grid of new axes, or with the only one."""
         figure = Figure((10, 3.6 * grid[0]), layout="constrained")
         svg = io.StringIO()

@@ -1,20 +1,17 @@
 """Putting the sections on a page."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 
 import jinja2
 
-from cdvae_pyro import __version__
-from cdvae_pyro.atomic import written_whole
+from cdvae_pyro.atomic import destination, written_whole
 from cdvae_pyro.errors import CdvaeError, PanelError
+from cdvae_pyro.queries.diagnosis.findings import Finding
 from cdvae_pyro.report.blocks import Block, Text
 from cdvae_pyro.report.sections import SECTIONS
 from cdvae_pyro.report.subject import Subject
-from cdvae_pyro.results.diagnosis.findings import Finding
-from cdvae_pyro.storage.fits import destination
+from cdvae_pyro.version import __version__
 
 
 class Report(Subject):

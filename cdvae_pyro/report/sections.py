@@ -1,7 +1,5 @@
 """The sections of a report. Each yields its blocks, or raises the reason why it cannot."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,11 +8,11 @@ from matplotlib.axes import Axes
 
 from cdvae_pyro import plots
 from cdvae_pyro.errors import PanelError
-from cdvae_pyro.estimators import MixedEffects
+from cdvae_pyro.estimators.comparison import compare
+from cdvae_pyro.estimators.mixed import MixedEffects
 from cdvae_pyro.plots.sample import Sample
 from cdvae_pyro.report.blocks import Block, Findings, Picture, Table, Text, as_typed, number
 from cdvae_pyro.report.subject import Subject
-from cdvae_pyro.results.comparison import compare
 
 PREVIEW_ROWS, PREVIEW_COLUMNS = 6, 12
 #: How many units are listed at each end of the ranking, and how many covariates are plotted.
@@ -62,9 +60,7 @@ def individual_effects(subject: Subject) -> Iterator[Block]:
     heterogeneity = subject.diagnosis["heterogeneity"]
     yield Text(f"These effects look back, using each unit's whole record. {heterogeneity.text}")
     yield Picture.of(
-        "Units ranked by their mean effect",
-        lambda ax: plots.ranked_effects(fit, panel, ax=ax),
-        (1, 1),
+        "Units ranked by their mean effect", lambda ax: plots.ranked_effects(fit, panel, ax=ax)
     )
 
     means, has_any = sample.unit_means(values, supported)
@@ -103,7 +99,6 @@ def predictive_checks(subject: Subject) -> Iterator[Block]:
     yield Picture.of(
         "If the likelihood suits the outcome, most dots lie within the band.",
         lambda ax: plots.predictive_check(subject.fit, subject.panel, ax=ax),
-        (1, 1),
     )
 
 
@@ -145,9 +140,7 @@ def diagnosis(subject: Subject) -> Iterator[Block]:
     yield Findings(found.findings)
     yield Picture.of("The checks", lambda axes: plots.diagnosis(found, axes=axes), (2, 2))
     yield Picture.of(
-        "What the fit infers about units",
-        lambda ax: plots.latent_space(fit, subject.panel, ax=ax),
-        (1, 1),
+        "What the fit infers about units", lambda ax: plots.latent_space(fit, subject.panel, ax=ax)
     )
     yield Picture.of("Training", lambda axes: plots.training(fit, axes=axes), (1, 3))
 

@@ -1,17 +1,13 @@
 """What a report is about, and the results that several of its sections share."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
+from cdvae_pyro.estimators.fit import Fit
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.queries.diagnosis.findings import Diagnosis
 
-from cdvae_pyro.data.panel import Panel
-from cdvae_pyro.results.diagnosis.findings import Diagnosis
-from cdvae_pyro.results.fit import Fit
-
-#: Averages, the comparison and the diagnosis use units with this many rows at most.
+#: Averages, the comparison and the diagnosis use units with about this many rows at most.
 MOST_ROWS = 200_000
 
 
@@ -28,10 +24,9 @@ class Subject:
     def sample(self) -> Panel:
         """The panel or, if it is large, some of its units, chosen by the hash of their ids."""
         panel = self.panel
-        if len(panel) <= MOST_ROWS:
-            return panel
-        order = np.argsort(panel.keys)
-        return panel.select(panel.units[order[panel.lengths[order].cumsum() <= MOST_ROWS]])
+        return (
+            panel.select(panel.units[panel.sample(MOST_ROWS)]) if len(panel) > MOST_ROWS else panel
+        )
 
     @cached_property
     def diagnosis(self) -> Diagnosis:

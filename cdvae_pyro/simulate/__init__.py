@@ -1,33 +1,3 @@
 """Simulated panels whose true effects are known."""
 
-from cdvae_pyro.simulate.scenarios import (
-    SCENARIOS,
-    absorbing,
-    autoregressive,
-    binary,
-    calendar,
-    confounded,
-    counts,
-    drifting,
-    exponential,
-    homogeneous,
-    mixed_linear,
-    responsive,
-)
-from cdvae_pyro.simulate.simulation import Simulation
-
-__all__ = [
-    "SCENARIOS",
-    "Simulation",
-    "absorbing",
-    "autoregressive",
-    "binary",
-    "calendar",
-    "confounded",
-    "counts",
-    "drifting",
-    "exponential",
-    "homogeneous",
-    "mixed_linear",
-    "responsive",
-]
+from cdvae_pyro.simulate.scenarios import *  # noqa: F403 (every scenario is public)

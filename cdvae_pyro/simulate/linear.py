@@ -1,6 +1,5 @@
 """The linear mixed-effects world, u = (a1, a2), and variants that each change one thing."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -74,11 +73,9 @@ class Drifting(MixedLinear):
         return self.persistence * u + np.sqrt(1 - self.persistence**2) * innovation
 
 
-@dataclass(frozen=True)
 class Calendar(MixedLinear):
     """A persistent outcome with common shocks and rare switches. u = (a1, a2, level)."""
 
-    seed: int
     latent_sd = (0.3, 0.5, 0.3)
     hidden_periods = 20
 

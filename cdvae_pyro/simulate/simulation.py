@@ -6,20 +6,18 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.simulate import bayes
 from cdvae_pyro.simulate.linear import Drifting
 from cdvae_pyro.simulate.plan_pairs import paired_plans
 from cdvae_pyro.simulate.world import MEMORY, Past, Step, World
-
-if TYPE_CHECKING:
-    from cdvae_pyro.data.panel import Panel
 
 #: How many covariate values one period of a roll-out holds at once.
 ROLLOUT_CELLS = 200_000
@@ -89,16 +87,8 @@ class Simulation:
     @cached_property
     def panel(self) -> Panel:
         """`frame` as a `Panel`, with every covariate named."""
-        from cdvae_pyro.data.panel import Panel
-
-        return Panel(
-            self.frame,
-            unit="unit",
-            time="time",
-            treatment="treatment",
-            outcome="outcome",
-            covariates=self.covariates,
-        )
+        roles = {role: role for role in ("unit", "time", "treatment", "outcome")}
+        return Panel(self.frame, **roles, covariates=self.covariates)
 
     def new_units(self, n: int = 500, seed: int = 0) -> Simulation:
         """Draw `n` other units, with other ids, over the same periods of the same world."""

@@ -66,9 +66,11 @@ class Step:
     expected_outcome: np.ndarray
 
 
+@dataclass(frozen=True)
 class World(ABC):
-    """The structural equations of a scenario."""
+    """The structural equations of a scenario. The ``seed`` fixes whatever all its units share."""
 
+    seed: int = 0
     family: ClassVar[Family]
     #: Periods that run before the panel's first row.
     hidden_periods: ClassVar[int] = 0

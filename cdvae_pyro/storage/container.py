@@ -1,7 +1,5 @@
 """A safetensors file with a format version, a JSON description and a checksum of every byte."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from pathlib import Path
@@ -11,12 +9,12 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from cdvae_pyro import __version__
 from cdvae_pyro.atomic import written_whole
 from cdvae_pyro.errors import StorageError
+from cdvae_pyro.version import __version__
 
 #: Raised whenever an older release would misread the file.
-FORMAT = 1
+FORMAT = 2
 #: Stands in for the checksum while that is computed.
 _BLANK = "0" * 64
 
@@ -27,15 +25,15 @@ def write(path: Path, description: Any, tensors: dict[str, Tensor]) -> None:
         "cdvae_pyro": __version__,
         "format_version": str(FORMAT),
         "sha256": _BLANK,
-        "fit": json.dumps(description, allow_nan=False, separators=(",", ":")),
+        "fit": json.dumps(description, separators=(",", ":")),
     }
     data = safetensors.torch.save(tensors, header)
     with written_whole(path) as file:
         file.write(_with_checksum(data, _BLANK, hashlib.sha256(data).hexdigest()))
 
 
-def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
-    """The description and the tensors of a file that is intact and not too new."""
+def read(path: Path) -> tuple[Any, dict[str, Tensor], int]:
+    """The description, the tensors and the format of a file that is intact and not too new."""
     name = repr(str(path))
     if not path.is_file():
         raise StorageError(f"There is no file {name}.")
@@ -58,7 +56,7 @@ def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
     checksum = header.get("sha256", "")
     if hashlib.sha256(_with_checksum(data, checksum, _BLANK)).hexdigest() != checksum:
         raise StorageError(f"{name} is damaged: its checksum is wrong. Copy it again, or refit.")
-    return json.loads(header["fit"]), safetensors.torch.load(data)
+    return json.loads(header["fit"]), safetensors.torch.load(data), int(version)
 
 
 def _with_checksum(data: bytes, old: str, new: str) -> bytes:

@@ -9,8 +9,8 @@ import torch
 
 from cdvae_pyro import metrics, simulate
 from cdvae_pyro.baselines import CRN, RMSM, CausalForest, Search, Setting
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.panel.panel import Panel
 
 QUICK = Search.only(Setting(hidden=16, epochs=6))
 ESTIMATORS = {"rmsm": RMSM(0, QUICK), "crn": CRN(0, QUICK), "forest": CausalForest(trees=40)}

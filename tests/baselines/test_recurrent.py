@@ -8,8 +8,8 @@ from cdvae_pyro import metrics, simulate
 from cdvae_pyro.baselines import CRN, RMSM, Search, Setting
 from cdvae_pyro.baselines.recurrent import stabilised_weights
 from cdvae_pyro.baselines.sequences import Spans, reverse_gradient
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.simulate.linear import Homogeneous
 
 SMALL = Setting(hidden=16, epochs=8)

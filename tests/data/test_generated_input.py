@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.data.reading import read_panel
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.panel import Panel
 
 ROLES = {"unit": "id", "time": "t", "treatment": "w", "outcome": "y", "covariates": ["x"]}
 SOUND = {"id": [1, 1, 2, 2], "t": [1, 2, 1, 3], "w": [0, 1, 1, 0], "y": [0.5] * 4, "x": [1, 2] * 2}

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from cdvae_pyro.data.panel import Panel
 from cdvae_pyro.data.reading import read_panel
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.panel.panel import Panel
 
 ROLES = {"unit": "shop id", "time": "day", "treatment": "promo", "outcome": "sales"}
 FRAME = pd.DataFrame(

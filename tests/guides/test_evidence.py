@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import cdvae_pyro as cp
-from cdvae_pyro.inference.seeding import seeded
+from cdvae_pyro.seeding import seeded
 
 DIM, DRAWS = 2, 6000
 SETTINGS = {

@@ -8,7 +8,7 @@ from pyro.infer import SVI, Trace_ELBO
 from torch.testing import assert_close
 
 import cdvae_pyro as cp
-from cdvae_pyro.inference.seeding import seeded
+from cdvae_pyro.seeding import seeded
 
 Y = torch.tensor([[1.0, 2.0, 4.0], [-1.0, 0.5, -3.0]])
 ALPHA = torch.tensor([[0.5, 2.0, 0.0], [1.0, 0.2, 3.0]])

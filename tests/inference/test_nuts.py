@@ -26,7 +26,7 @@ def test_the_variational_fit_agrees_with_nuts(family, family_frame, as_panel, mo
 
 
 def test_a_panel_too_large_for_nuts_is_refused_before_training(family_frame, as_panel, monkeypatch):
-    monkeypatch.setattr(cp.MixedEffects, "build", lambda *_: pytest.fail("training began"))
+    monkeypatch.setattr(cp.MixedEffects, "decoder", lambda *_: pytest.fail("training began"))
     panel = as_panel(family_frame("normal", nuts.MOST_ROWS // 10 + 1, 10))
     with pytest.raises(cp.LimitError, match="NUTS takes at most"):
         cp.MixedEffects().fit(panel, method="nuts")

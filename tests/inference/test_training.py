@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
 
 import cdvae_pyro as cp
-from cdvae_pyro.inference import minibatches
+from cdvae_pyro.inference import minibatches, training
 from cdvae_pyro.inference.optimiser import Optimiser
 from cdvae_pyro.inference.training import Trainer
 
@@ -18,16 +18,19 @@ def panel():
 
 def gradients(estimator, panel, few_steps):
     """Each step's gradient by parameter, with the parameters held where they start."""
-    steps = []
+    steps, evaluate = [], Trainer._loss
 
-    def record(self, loss, *_, **__):
+    def record(self, *arguments):
+        loss, sums = evaluate(self, *arguments)
         names, parameters = zip(*self.ensemble.named_parameters(), strict=True)
         values = torch.autograd.grad(loss, parameters, materialize_grads=True)
         steps.append(dict(zip(names, values, strict=True)))
-        return True
+        return loss, sums
 
     with few_steps(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Optimiser, "step", record)
+        patch.setattr(Trainer, "_loss", record)
+        patch.setattr(Optimiser, "step", lambda *_: False)
+        patch.setattr(training, "MOST_FAILURES", 100)
         estimator.fit(panel)
     return steps
 
@@ -38,7 +41,7 @@ def test_beta_and_the_weights_each_change_the_default_gradient(change, panel, fe
     name = "model.decoder.skip.weight"
     assert (default[name] - changed[name]).norm() > 1e-3 * default[name].norm()
     for name in default:
-        if name.startswith("propensity"):
+        if name.startswith("model.propensity"):
             assert_array_equal(default[name], changed[name], "the weights must carry no gradient")
 
 
@@ -47,7 +50,7 @@ def test_a_member_gets_no_gradient_from_its_own_fold(panel, few_steps, as_panel)
     frame, own = panel.frame.copy(), np.repeat(panel.folds(5) == 0, panel.lengths)
     frame.loc[own, "x1"] = np.roll(frame.x1[own], 6)
     before, after = (gradients(cp.CDVAE(), p, few_steps)[1] for p in (panel, as_panel(frame)))
-    for name in ("model.decoder.skip.weight", "propensity.skip.weight"):
+    for name in ("model.decoder.skip.weight", "model.propensity.skip.weight"):
         moved = (before[name] - after[name]).flatten(1).norm(dim=1) / before[name].norm()
         assert moved[0] < 1e-5 < 1e-3 < moved[1:].min()
 
@@ -119,7 +122,7 @@ def test_ctrl_c_before_anything_is_learned_stops_the_program(panel):
     "estimator", [cp.CDVAE(), cp.CDVAE(guide="recurrent", members=2), cp.MixedEffects()], ids=repr
 )
 def test_a_resumed_fit_equals_an_unbroken_one(estimator, panel, few_steps, tmp_path, monkeypatch):
-    monkeypatch.setattr("cdvae_pyro.inference.optimiser.SHRINK_FROM", 5)
+    monkeypatch.setattr("cdvae_pyro.inference.shrinkage.LEARN_FROM", 5)
     path = tmp_path / "state.safetensors"
     with few_steps(phases=3):
         unbroken = estimator.fit(panel)

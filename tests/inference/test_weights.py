@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import cdvae_pyro as cp
 from cdvae_pyro.inference.weights import WEIGHTINGS
+from cdvae_pyro.terms.treatment import Binary
 
 E = np.array([[0.2, 0.7, 0.9], [0.4, 0.1, 0.5]])
 W = np.array([[1.0, 0, 1], [0, 0, 1]])
@@ -22,7 +23,11 @@ FORMULAS = {
 
 def weigh(weighting, propensity=E, units=100):
     propensity = torch.tensor(propensity, requires_grad=True)
-    weights = weighting(propensity, torch.tensor(W), torch.tensor(COUNTED), units=units)
+    received, kind = (
+        propensity.where(torch.tensor(W == 1), 1 - propensity),
+        Binary(("0", "1"), (P,)),
+    )
+    weights = weighting(kind, received, torch.tensor(W), torch.tensor(COUNTED), units=units)
     assert not weights.requires_grad
     return weights.numpy()[COUNTED]
 

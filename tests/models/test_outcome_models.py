@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import cdvae_pyro as cp
 from cdvae_pyro.estimators import cdvae
-from cdvae_pyro.inference.seeding import seeded
 from cdvae_pyro.inference.stopping import Pace
+from cdvae_pyro.seeding import seeded
 
 ESTIMATORS = {
     "default": cp.CDVAE(members=3),
@@ -66,7 +66,7 @@ def test_a_member_alone_computes_what_it_does_in_the_ensemble(fit, panel):
         for compute in (
             lambda part: part.model.decode(batch).observed.offset,
             lambda part: part.guide.posterior(batch).mean,
-            lambda part: part.propensity(batch),
+            lambda part: part.model.propensity(batch).logits,
         ):
             assert_close(compute(view)[0], compute(fit.ensemble)[index], rtol=1e-3, atol=1e-4)
 

@@ -1,0 +1,29 @@
+from . import baselines, likelihoods, metrics, plots, simulate
+from .data.reading import read_panel
+from .errors import CdvaeError, DivergenceError, LimitError, PanelError, SettingError, StorageError
+from .estimators.cdvae import CDVAE
+from .estimators.comparison import compare
+from .estimators.fit import Fit
+from .estimators.loading import load
+from .estimators.mixed import MixedEffects
+from .guides.encoder import Encoder, RecurrentEncoder
+from .inference.elbo import WeightedTraceELBO
+from .inference.schedules import Constant, Cyclical, Monotone
+from .inference.weights import ContextAware, InversePropensity, Overlap, Unweighted, Weighting
+from .likelihoods.base import Likelihood
+from .models.heads import Heads, MLPHeads
+from .models.latent import Drifting
+from .models.priors import GaussianMixture, Prior, Priors
+from .panel.panel import Panel
+from .queries.diagnosis.findings import Diagnosis
+from .queries.draws import Draws
+
+__version__: str
+__all__ = [
+    "CDVAE", "CdvaeError", "Constant", "ContextAware", "Cyclical", "Diagnosis", "DivergenceError",
+    "Draws", "Drifting", "Encoder", "Fit", "GaussianMixture", "Heads", "InversePropensity",
+    "Likelihood", "LimitError", "MLPHeads", "MixedEffects", "Monotone", "Overlap", "Panel",
+    "PanelError", "Prior", "Priors", "RecurrentEncoder", "SettingError", "StorageError",
+    "Unweighted", "WeightedTraceELBO", "Weighting", "baselines", "compare", "likelihoods", "load",
+    "metrics", "plots", "read_panel", "simulate",
+]  # fmt: skip

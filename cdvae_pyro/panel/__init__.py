@@ -1,0 +1,1 @@
+"""A table with named roles, checked and sorted. Nothing here needs torch."""

@@ -1,0 +1,143 @@
+"""Which column of a table plays which role."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.limits import MAX_COVARIATE_COLUMNS
+
+Label = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of a panel's columns, and the treatment label that means treated.
+
+    ``Panel(other_frame, **dataclasses.asdict(columns))`` reads another table the same way.
+    """
+
+    unit: str
+    time: str
+    treatment: str
+    outcome: str
+    covariates: tuple[str, ...] = ()
+    exposure: str | None = None
+    treated: Label | None = None
+
+    @classmethod
+    def named(
+        cls,
+        unit: str,
+        time: str,
+        treatment: str,
+        outcome: str,
+        covariates: Iterable[str] | None,
+        exposure: str | None,
+        treated: Label | None,
+    ) -> Self:
+        """Build from a user's arguments, and refuse roles that clash."""
+        if covariates is None:
+            covariates = ()
+        elif isinstance(covariates, str) or not isinstance(covariates, Iterable):
+            covariates = (covariates,)
+        elif isinstance(covariates, set | frozenset):
+            # A set's order differs between processes, and the fit would differ with it.
+            covariates = sorted(covariates, key=str)
+        columns = cls(
+            _name("unit", unit),
+            _name("time", time),
+            _name("treatment", treatment),
+            _name("outcome", outcome),
+            tuple(_name("covariates", name) for name in covariates),
+            None if exposure is None else _name("exposure", exposure),
+            _label(treated),
+        )
+        check_covariate_width(len(columns.covariates))
+        columns._check_roles()
+        return columns
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every column in use, once each."""
+        return tuple(dict.fromkeys(name for _, name in self._roles()))
+
+    def _roles(self) -> list[tuple[str, str]]:
+        roles = [
+            ("the unit", self.unit),
+            ("the time", self.time),
+            ("the treatment", self.treatment),
+            ("the outcome", self.outcome),
+        ]
+        if self.exposure is not None:
+            roles.append(("the exposure", self.exposure))
+        return roles + [("a covariate", name) for name in self.covariates]
+
+    def _check_roles(self) -> None:
+        taken: dict[str, str] = {}
+        for role, name in self._roles():
+            earlier = taken.get(name)
+            if earlier == role:
+                raise PanelError(f"Covariate {name!r} is listed twice. List it once.")
+            if earlier is not None and (earlier, role) != ("the time", "a covariate"):
+                raise PanelError(
+                    f"Column {name!r} is given as both {earlier} and {role}. Give it one role."
+                )
+            taken[name] = role
+
+
+def check_covariate_width(width: int) -> None:
+    """Refuse more covariate columns than the limit."""
+    if width > MAX_COVARIATE_COLUMNS:
+        raise PanelError(
+            f"The covariates make {width:,} columns, counting one for each level of a "
+            f"categorical; the limit is {MAX_COVARIATE_COLUMNS:,}. Name fewer, or merge levels."
+        )
+
+
+def loose(name: str) -> str:
+    """Return a column's name without its spaces, underscores and letter case."""
+    return re.sub(r"[\s_\ufeff\u200b]", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def unknown_column(name: str, present: Sequence[str], source: str = "the table") -> PanelError:
+    """Return the error for a column that is not there, with the closest name that is."""
+    by_spelling = {loose(other): other for other in present}
+    closest = difflib.get_close_matches(loose(name), by_spelling, n=1)
+    hint = f"Did you mean {by_spelling[closest[0]]!r}? " if closest else ""
+    return PanelError(
+        f"There is no column {name!r} in {source}. {hint}Its columns are {listed(present, 12)}."
+    )
+
+
+def listed(values: Sequence[object], most: int = 5) -> str:
+    """Return the first few values, quoted and cut to a length that suits a message."""
+    shown = ", ".join(quoted(value) for value in values[:most])
+    return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"
+
+
+def quoted(value: object) -> str:
+    """Return a value in quotes, on one line, and cut if it is long."""
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def _name(role: str, name: object) -> str:
+    if not isinstance(name, str | int | np.integer):
+        raise PanelError(f"{role}= takes column names, and was given a {type(name).__name__}.")
+    return str(name)
+
+
+def _label(treated: object) -> Label | None:
+    if isinstance(treated, np.generic):
+        treated = treated.item()
+    if treated is None or isinstance(treated, Label):
+        return treated
+    raise PanelError(
+        f"treated= takes the one label that means treated, and was given {quoted(treated)}."
+    )

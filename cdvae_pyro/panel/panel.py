@@ -1,0 +1,311 @@
+"""A long table of units over time, checked and sorted."""
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from cdvae_pyro.arguments import check_whole
+from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.panel.cells import spell
+from cdvae_pyro.panel.clock import Clock, read_clock
+from cdvae_pyro.panel.columns import Columns, Label, check_covariate_width, listed, quoted
+from cdvae_pyro.panel.covariates import read_covariate
+from cdvae_pyro.panel.future import periods_after
+from cdvae_pyro.panel.limits import MAX_PERIODS
+from cdvae_pyro.panel.tables import Table
+from cdvae_pyro.panel.treatment import read_treatment
+from cdvae_pyro.panel.units import hash_ids, read_units
+
+
+class Panel:
+    """Units followed over time, with a binary treatment and an outcome in each period.
+
+    Rows may come in any order, and units may enter late, leave early and skip periods.
+    Treatments, outcomes and covariates may be blank. The table is never changed, and later
+    changes to it do not reach the panel.
+
+    Parameters
+    ----------
+    data : pandas.DataFrame, polars.DataFrame or pyarrow.Table
+        One row per unit and period.
+    unit, time, treatment, outcome : str
+        Names of columns, or of levels of a pandas index.
+    covariates : sequence of str
+        Columns measured before the same row's treatment. Text columns are categories.
+    exposure : str, optional
+        A column of positive sizes, such as weeks at risk, for a count outcome.
+    treated : str, number or bool, optional
+        The label that means treated. Not needed for 0/1, yes/no or true/false.
+
+    Attributes
+    ----------
+    columns : Columns
+        The arguments above, with ``treated`` filled in.
+    order : int64 array (rows,)
+        Positions in ``frame``, sorted by unit and time. The arrays below follow this order.
+    units : pandas.Index (n_units,)
+        The ids, sorted.
+    starts : int64 array (n_units + 1,)
+        Unit i has the rows ``starts[i]:starts[i + 1]``.
+    clock : float64 array (rows,)
+        Time as a number; dates and durations are in days.
+    time_kind : str
+        "number", "date", "duration", "label" or "category". Clocks of one kind are comparable.
+    treatment : float32 array (rows,)
+        0, 1 or NaN.
+    arms : tuple of str
+        The names of treatments 0 and 1.
+    outcome : float64 array (rows,)
+        NaN where blank.
+    exposure : float64 array (rows,) or None
+        NaN only where the outcome is blank.
+    covariates : dict
+        For each name a read-only float array with NaN for blanks, or a ``pandas.Categorical``.
+
+    Raises
+    ------
+    PanelError
+        If the table cannot be used. The message names the column, the row and the mend.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        unit: str,
+        time: str,
+        treatment: str,
+        outcome: str,
+        covariates: Iterable[str] = (),
+        exposure: str | None = None,
+        treated: Label | None = None,
+    ) -> None:
+        columns = Columns.named(unit, time, treatment, outcome, covariates, exposure, treated)
+        self._table = table = data if isinstance(data, Table) else Table.of(data, columns)
+
+        unit_codes, self.units = read_units(table.cells(columns.unit))
+        self.starts = _offsets(np.bincount(unit_codes))
+        self._check_lengths()
+        clock = read_clock(table.cells(columns.time))
+        sort = _sort_rows(table, unit_codes, clock)
+        self.order: np.ndarray = np.arange(len(table.frame))[sort]
+        self.clock: np.ndarray = clock.ticks[clock.codes[sort]]
+        self.time_kind = clock.kind
+
+        coded = read_treatment(table.cells(columns.treatment), columns.treated)
+        self.columns = replace(columns, treated=coded.treated)
+        self.treatment: np.ndarray = coded.values[sort]
+        self.arms = coded.arms
+        if columns.treated is None and self.n_units > 1:
+            self._check_treatment_varies()
+
+        outcomes = table.cells(columns.outcome).numbers()
+        self.outcome: np.ndarray = outcomes[self.order].astype(np.float64, copy=False)
+        self.exposure: np.ndarray | None = None
+        if columns.exposure is not None:
+            self.exposure = _read_exposure(table, columns.exposure, outcomes)[self.order]
+        self.covariates = self._read_covariates(sort)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """The input as a pandas frame, with all its columns, its index and its row order."""
+        return self._table.frame
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """How the file was read; empty for a panel made from a table."""
+        return self._table.notes
+
+    @property
+    def n_units(self) -> int:
+        """The number of units."""
+        return len(self.units)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of rows of each unit."""
+        return np.diff(self.starts)
+
+    @property
+    def unit_of_row(self) -> np.ndarray:
+        """Each sorted row's position in ``units``."""
+        return np.repeat(np.arange(self.n_units, dtype=np.int32), self.lengths)
+
+    @property
+    def complete(self) -> np.ndarray:
+        """Whether each sorted row has both a treatment and an outcome."""
+        return ~np.isnan(self.treatment) & ~np.isnan(self.outcome)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """A uint64 hash of each unit's id, the same in every process and on every platform."""
+        return hash_ids(self.units)
+
+    def folds(self, k: int) -> np.ndarray:
+        """Return each unit's fold, from 0 to ``k - 1``, which depends on its id alone."""
+        check_whole("The number of folds", k, 1, MAX_PERIODS)
+        return (self.keys % np.uint64(k)).astype(np.int64)
+
+    def sample(self, rows: int) -> np.ndarray:
+        """Return the positions of units with about this many rows in all, chosen by their hash."""
+        order = np.argsort(self.keys, kind="stable")
+        return order[: np.searchsorted(np.cumsum(self.lengths[order]), rows) + 1]
+
+    def future_times(self, horizon: int, step: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the periods that follow each unit's last row.
+
+        Parameters
+        ----------
+        horizon : int
+            The number of periods.
+        step : float
+            Their spacing in the clock's units. Dates that are months, quarters or years apart
+            advance by calendar months.
+
+        Returns
+        -------
+        labels : array (n_units, horizon)
+            In the type of the time column, where that can be continued.
+        clock : float64 array (n_units, horizon)
+        """
+        check_whole("The horizon", horizon, 1, MAX_PERIODS)
+        if not 0 < step < math.inf:
+            raise SettingError(f"The step must be a positive number, not {step!r}.")
+        last = self.starts[1:] - 1
+        before = np.maximum(last - 1, self.starts[:-1])
+        times = self._table.cells(self.columns.time).values.take(self.order[last])
+        return periods_after(
+            times, self.clock[last], self.clock[before], self.time_kind, horizon, step
+        )
+
+    def where(self, sorted_row: int) -> str:
+        """Describe a row for a message, as in "row 17 (nr 13, year 1984)"."""
+        return self._table.locate(int(self.order[sorted_row]))
+
+    def select(self, unit_ids: Any) -> Self:
+        """Return the panel of one unit or of several, with rows in their original order."""
+        if isinstance(unit_ids, str | bytes) or not isinstance(unit_ids, Iterable):
+            unit_ids = [unit_ids]
+        wanted = dict.fromkeys(spell(unit) for unit in unit_ids)
+        texts = [spell(unit) for unit in self.units.tolist()]
+        if not wanted:
+            raise PanelError("Select at least one unit.")
+        if unknown := sorted(wanted.keys() - texts):
+            raise PanelError(f"Column {self.columns.unit!r} has no unit {listed(unknown)}.")
+        chosen = np.array([text in wanted for text in texts])
+        rows = np.repeat(chosen, self.lengths)
+        positions, order = np.unique(self.order[rows], return_inverse=True)
+
+        # Slicing keeps the reading of each column, which a few rows alone might not settle.
+        part = copy.copy(self)
+        part.__dict__.pop("keys", None)
+        part._table, part.order = self._table.take(positions), order
+        part.units, part.starts = self.units[chosen], _offsets(self.lengths[chosen])
+        part.clock, part.treatment = self.clock[rows], self.treatment[rows]
+        part.outcome = self.outcome[rows]
+        part.exposure = None if self.exposure is None else self.exposure[rows]
+        part.covariates = {name: _take(values, rows) for name, values in self.covariates.items()}
+        return part
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __repr__(self) -> str:
+        columns, lengths = self.columns, self.lengths
+        periods = " to ".join(f"{n:,}" for n in sorted({lengths.min(), lengths.max()}))
+        known = int(np.count_nonzero(~np.isnan(self.treatment)))
+        share = np.count_nonzero(self.treatment == 1) / max(known, 1)
+        arms = f"{self.arms[1]} against {self.arms[0]}"
+        covariates = [_describe(name, values) for name, values in self.covariates.items()]
+        if len(covariates) > 12:
+            covariates[10:] = [f"and {len(covariates) - 10:,} more"]
+        lines = {
+            "time": f"{columns.time} ({self.time_kind}), {periods} periods per unit",
+            "treatment": _describe(columns.treatment, self.treatment, arms, f"{share:.1%} treated"),
+            "outcome": _describe(columns.outcome, self.outcome),
+            "exposure": columns.exposure,
+            "covariates": ", ".join(covariates) or "none",
+        }
+        head = f"Panel of {self.n_units:,} units ({columns.unit}) in {len(self):,} rows"
+        return "\n".join([head, *(f"  {k:<12}{text}" for k, text in lines.items() if text)])
+
+    def _check_lengths(self) -> None:
+        longest = int(self.lengths.argmax())
+        if self.lengths[longest] > MAX_PERIODS:
+            raise PanelError(
+                f"Unit {quoted(spell(self.units[longest]))} of column {self.units.name!r} has "
+                f"{self.lengths[longest]:,} rows; the limit is {MAX_PERIODS:,}. Check that this "
+                "column identifies the units, or use longer periods."
+            )
+
+    def _check_treatment_varies(self) -> None:
+        present = [arm for code, arm in enumerate(self.arms) if (self.treatment == code).any()]
+        if len(present) < 2:
+            raise PanelError(
+                f"Column {self.columns.treatment!r} never varies: it is always "
+                f"{listed(present) or 'blank'}, so no effect can be learned from it. To score "
+                "new units with a model that is already fitted, pass treated=1."
+            )
+
+    def _read_covariates(self, sort: np.ndarray | slice) -> dict[str, Any]:
+        covariates: dict[str, Any] = {}
+        width = 0
+        for name in self.columns.covariates:
+            if name == self.columns.time:
+                values = _take(self.clock, slice(None))
+            else:
+                values = _take(read_covariate(self._table.cells(name)), sort)
+            width += len(values.categories) if isinstance(values, pd.Categorical) else 1
+            covariates[name] = values
+        check_covariate_width(width)
+        return covariates
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64, copy=False)
+
+
+def _sort_rows(table: Table, unit_codes: np.ndarray, clock: Clock) -> np.ndarray | slice:
+    """Return the index that sorts the rows: a slice, which copies nothing, if they are sorted."""
+    key = unit_codes * len(clock.ticks) + clock.codes
+    if (key[1:] > key[:-1]).all():
+        return slice(None)
+    order = np.argsort(key)
+    key = key[order]
+    repeated = np.flatnonzero(key[1:] == key[:-1])
+    if len(repeated):
+        first, second = np.sort(order[key == key[repeated[0]]])[:2].tolist()
+        raise PanelError(
+            f"A unit has one row per period, but {table.locate(second)} repeats the unit and time "
+            f"of {table.place(first)}. Drop or merge the repeats ({len(repeated):,} in all)."
+        )
+    return order
+
+
+def _read_exposure(table: Table, name: str, outcomes: np.ndarray) -> np.ndarray:
+    cells = table.cells(name)
+    exposure = cells.numbers().astype(np.float64, copy=False)
+    cells.refuse(exposure <= 0, "An exposure must be positive, or blank with a blank outcome.")
+    cells.refuse(np.isnan(exposure) & ~np.isnan(outcomes), "An outcome needs its exposure.")
+    return exposure
+
+
+def _take(values: Any, rows: np.ndarray | slice) -> Any:
+    values = values[rows]
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False  # It may share memory with the frame.
+    return values
+
+
+def _describe(name: str, values: Any, *facts: str) -> str:
+    if isinstance(values, pd.Categorical):
+        facts += (f"{len(values.categories)} categories",)
+    if blanks := np.count_nonzero(pd.isna(values)):
+        facts += (f"{blanks:,} blank",)
+    return f"{name} ({', '.join(facts)})" if facts else name

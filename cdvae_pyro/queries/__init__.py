@@ -1,0 +1,1 @@
+"""What a fitted program is asked: effects, predictions, plans, averages and checks."""

@@ -1,0 +1,143 @@
+"""Draws labelled and grouped for whichever ArviZ is installed."""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from cdvae_pyro.arguments import check_choice, check_size
+from cdvae_pyro.errors import PanelError
+from cdvae_pyro.models.mixed import MixedDecoder
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.queries.arviz.sampling import Layout, PosteriorDraws, prior_draws
+from cdvae_pyro.queries.coefficients import fixed_effects, random_effects, variance_components
+from cdvae_pyro.queries.draws import row_labels
+from cdvae_pyro.queries.posterior import Posterior
+from cdvae_pyro.terms import Records
+from cdvae_pyro.version import __version__
+
+#: Each draw from the prior is a network of its own, so there are fewer of them.
+MOST_PRIOR_DRAWS = 100
+#: The arrays of one value per row and draw, with one more for the prior's.
+ARRAYS = 5
+
+
+def to_arviz(
+    posterior: Posterior, records: Records, draws: int, seed: int, log_likelihood: str
+) -> Any:
+    """An ``InferenceData`` for ArviZ 0.x or a ``DataTree`` for 1.x; see :meth:`Fit.to_arviz`."""
+    check_choice("log_likelihood", log_likelihood, ("row", "unit"))
+    panel, layout = records.panel, Layout.of(records.panel)
+    if not len(layout.rows):
+        raise PanelError("No row has both a treatment and an outcome, so ArviZ has nothing to use.")
+    check_size(
+        ARRAYS * len(layout.rows) + PosteriorDraws.latent_size(posterior, layout),
+        draws,
+        f"The export holds {ARRAYS} values per row and draw: ask for fewer draws, or take some "
+        "units with panel.select().",
+    )
+    found = PosteriorDraws.take(posterior, records, layout, draws, seed, log_likelihood == "unit")
+    prior = prior_draws(posterior, records, layout, min(draws, MOST_PRIOR_DRAWS), seed)
+    supported = posterior.supported(records)[layout.rows].all(1)
+    legacy = version("arviz").startswith("0.")
+    # ArviZ 1 tells counts by their type. Given integers, 0.23's loo_pit runs a spline across rows.
+    kind = np.int64 if records.encoding.outcome.link.discrete and not legacy else np.float64
+
+    def quantities(values: dict[str, np.ndarray]) -> dict[str, xr.DataArray]:
+        named = {name: _draws(values[name], "obs") for name in ("effect", "expected_outcome")}
+        if supported.any():
+            named["mean_effect"] = _draws(values["effect"].mean(1, where=supported))
+        return named
+
+    known = {"treatment": panel.treatment[layout.rows].astype(np.int64), "supported": supported}
+    along = "obs" if log_likelihood == "row" else "unit_id"
+    groups: dict[str, dict[str, Any]] = {
+        "posterior": quantities(found.by_row) | _parameters(posterior, found),
+        "posterior_predictive": {"y": _draws(found.by_row["y"].astype(kind, copy=False), "obs")},
+        "log_likelihood": {"y": _draws(found.log_likelihood, along)},
+        "prior": quantities(prior),
+        "prior_predictive": {"y": _draws(prior["y"].astype(kind, copy=False), "obs")},
+        "observed_data": {"y": ("obs", panel.outcome[layout.rows].astype(kind))},
+        "constant_data": {name: ("obs", values) for name, values in known.items()},
+    }
+    coords, attrs = _coordinates(panel, layout), _attributes(posterior)
+    datasets = {}
+    for name, variables in groups.items():
+        dataset = xr.Dataset(variables, attrs=attrs)
+        own = {key: coord for key, coord in coords.items() if coord[0] in dataset.dims}
+        datasets[name] = dataset.assign_coords(own)
+    if legacy:
+        return import_module("arviz").InferenceData(**datasets)
+    # ArviZ 1's summary stacks a group's variables, and fails on a coordinate that only some have.
+    bare = {name: datasets[name].reset_coords(drop=True) for name in ("posterior", "prior")}
+    return xr.DataTree.from_dict(datasets | bare)
+
+
+def _draws(values: np.ndarray, *dims: str, **coords: Any) -> xr.DataArray:
+    """One chain, since members are not chains and an R̂ across them would mean nothing."""
+    steps = {"chain": [0], "draw": np.arange(len(values))}
+    return xr.DataArray(values[None], {**steps, **coords}, ("chain", "draw", *dims))
+
+
+def _parameters(posterior: Posterior, found: PosteriorDraws) -> dict[str, xr.DataArray]:
+    """The unknowns that mean the same in every draw."""
+    model, latent = (posterior.samples or posterior.ensemble).model, found.latent
+    if latent is None:
+        return {}
+    if not isinstance(model.decoder, MixedDecoder):
+        along = "obs" if model.latent.drifts else "unit_id"
+        return {"u": _draws(latent, along, "latent", latent=np.arange(model.latent_dim))}
+
+    member = np.arange(len(latent)) % model.members
+    fixed, linear = fixed_effects(model)
+    coefficients = pd.DataFrame(
+        fixed.to_numpy()[member] + found.layer @ linear.T, None, fixed.columns
+    )
+    if posterior.samples is not None:
+        # Without NUTS each member has a point estimate of these, and a few points are no posterior.
+        spreads = variance_components(model)[0].iloc[member]
+        coefficients = pd.concat([coefficients, spreads.reset_index(drop=True)], axis=1)
+    terms, factor = random_effects(model)
+    return {
+        "coefficient": _draws(coefficients.to_numpy(), "term", term=list(coefficients.columns)),
+        "random_effect": _draws(
+            latent @ factor[member].swapaxes(1, 2), "unit_id", "random_term", random_term=terms
+        ),
+    }
+
+
+def _coordinates(panel: Panel, layout: Layout) -> dict[str, tuple[str, np.ndarray]]:
+    positions = panel.order[layout.rows]
+    labels = row_labels(panel).iloc[positions]
+    names = labels["unit"].astype(str) + ", " + labels["time"].astype(str)
+    return {
+        "obs": ("obs", names.to_numpy(str)),
+        "row": ("obs", positions),
+        "unit": ("obs", _storable(labels["unit"])),
+        "time": ("obs", _storable(labels["time"])),
+        "unit_id": ("unit_id", _storable(panel.units[layout.units])),
+    }
+
+
+def _storable(labels: pd.Series | pd.Index) -> np.ndarray:
+    """Labels in a type that netCDF holds: as they are, or else as text."""
+    values = labels.to_numpy()
+    return values.astype(str) if values.dtype == object else values
+
+
+def _attributes(posterior: Posterior) -> dict[str, str]:
+    columns, roles = posterior.blueprint.encoding.columns, ("unit", "time", "treatment", "outcome")
+    method = (
+        "independent draws from a variational ensemble; MCMC diagnostics do not apply"
+        if posterior.samples is None
+        else "one NUTS chain, repeated from its start if more draws were asked for than it has"
+    )
+    return {
+        "inference_library": "cdvae_pyro",
+        "inference_library_version": __version__,
+        "inference_method": method,
+        **{f"{role}_column": getattr(columns, role) for role in roles},
+    }

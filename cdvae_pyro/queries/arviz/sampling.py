@@ -1,0 +1,161 @@
+"""Joint draws for the complete rows of a panel, in the outcome's own units."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdvae_pyro.guides.messages import Evidence
+from cdvae_pyro.models.decoder import inner
+from cdvae_pyro.models.mixed import MixedDecoder
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.queries.drawn import Drawn
+from cdvae_pyro.queries.handlers import Draw, Redraw, afresh, period_by_period
+from cdvae_pyro.queries.held_out import HeldOut
+from cdvae_pyro.queries.posterior import CHUNK_VALUES, Posterior
+from cdvae_pyro.queries.prior import prior_chunks
+from cdvae_pyro.terms import Batch, Records
+from cdvae_pyro.terms.outcome import OutcomeScale
+
+QUANTITIES = ("effect", "expected_outcome", "y")
+#: About how many rows times draws are integrated over u at once.
+QUADRATURE_VALUES = 50_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which rows and units are exported: the complete rows, and the units that have any."""
+
+    #: Positions among the panel's sorted rows, in the order of its input.
+    rows: np.ndarray
+    #: Positions in ``panel.units``.
+    units: np.ndarray
+    #: For each sorted row, its place in ``rows``.
+    column: np.ndarray
+
+    @classmethod
+    def of(cls, panel: Panel) -> Self:
+        rows = np.flatnonzero(panel.complete)
+        rows = rows[np.argsort(panel.order[rows])]
+        column = np.full(len(panel), -1)
+        column[rows] = np.arange(len(rows))
+        return cls(rows, np.unique(panel.unit_of_row[rows]), column)
+
+    def store(self, target: np.ndarray, rows: Tensor, batch: Batch, values: Tensor) -> None:
+        """Write ``(draw, unit, time, ...)`` values into a ``(draw, obs, ...)`` array."""
+        target[:, self.column[rows[batch.observed].numpy()]] = values[:, batch.observed].numpy()
+
+
+@dataclass(frozen=True)
+class PosteriorDraws:
+    """The draws that ``Fit.ite`` makes with the same seed, and all that goes with each."""
+
+    #: Each of :data:`QUANTITIES`, ``(draw, obs)``.
+    by_row: dict[str, np.ndarray]
+    log_likelihood: np.ndarray  # (draw, obs) or (draw, unit)
+    #: The last layer's departure from its member's mode.
+    layer: np.ndarray  # (draw, weight)
+    #: None if the members' axes cannot be compared.
+    latent: np.ndarray | None  # (draw, unit or obs, latent)
+
+    @staticmethod
+    def latent_size(posterior: Posterior, layout: Layout) -> int:
+        """How many values of u one draw keeps."""
+        model = posterior.ensemble.model
+        if model.members > 1 and not isinstance(model.decoder, MixedDecoder):
+            return 0
+        return model.latent_dim * len(layout.rows if model.latent.drifts else layout.units)
+
+    @classmethod
+    @torch.no_grad()
+    def take(
+        cls,
+        posterior: Posterior,
+        records: Records,
+        layout: Layout,
+        draws: int,
+        seed: int,
+        by_unit: bool,
+    ) -> Self:
+        """Draw everything in one pass over the units."""
+        by_row = {name: np.empty((draws, len(layout.rows))) for name in QUANTITIES}
+        log_likelihood = np.empty((draws, len(layout.units if by_unit else layout.rows)))
+        model, jacobian = posterior.ensemble.model, math.log(records.encoding.outcome.scale)
+        layer, latent = np.empty((draws, posterior.roots.shape[-1])), None
+        if size := cls.latent_size(posterior, layout):
+            latent = np.empty((draws, size)).reshape(draws, -1, model.latent_dim)
+
+        for units in records.chunks(max(CHUNK_VALUES // draws, 1), layout.units):
+            rows, places = records.rows(units)[0], np.searchsorted(layout.units, units)
+            for own, drawn in posterior.drawn(records, units, "all", draws, seed):
+                batch, layer[own] = drawn.batch, drawn.theta["layer"].numpy()
+                values, eta = _quantities(drawn, period_by_period(*drawn.key))
+                for name, value in values.items():
+                    layout.store(by_row[name][own], rows, batch, value)
+
+                if by_unit:
+                    terms = _one_step_ahead(drawn, rows) - jacobian
+                    log_likelihood[own, places] = terms.where(batch.observed, 0).sum(-1).numpy()
+                else:
+                    layout.store(log_likelihood[own], rows, batch, _given_u(drawn, eta) - jacobian)
+
+                if latent is not None and model.latent.drifts:
+                    layout.store(latent[own], rows, batch, drawn.latent)
+                elif latent is not None:
+                    latent[own, places] = drawn.latent[:, :, 0].numpy()
+        return cls(_in_own_units(by_row, records.encoding.outcome), log_likelihood, layer, latent)
+
+
+@torch.no_grad()
+def prior_draws(
+    posterior: Posterior, records: Records, layout: Layout, draws: int, seed: int
+) -> dict[str, np.ndarray]:
+    """Each of :data:`QUANTITIES` as ``(draw, obs)``, with one untrained member for each draw."""
+    by_row = {name: np.empty((draws, len(layout.rows))) for name in QUANTITIES}
+    chunks = prior_chunks(posterior.blueprint, records, draws, seed, layout.units)
+    for units, ((_, drawn),) in chunks:
+        for name, value in _quantities(drawn, afresh)[0].items():
+            layout.store(by_row[name], records.rows(units)[0], drawn.batch, value)
+    return _in_own_units(by_row, records.encoding.outcome)
+
+
+def _quantities(drawn: Drawn, noise: Draw) -> tuple[dict[str, Tensor], Tensor]:
+    """Each of :data:`QUANTITIES`, and η under the recorded treatments."""
+    row = drawn.run(Redraw(y=noise))
+    values = drawn.effect(), row.outcome.mean, row.batch.outcome
+    return dict(zip(QUANTITIES, values, strict=True)), row.outcome.eta
+
+
+def _in_own_units(by_row: dict[str, np.ndarray], outcome: OutcomeScale) -> dict[str, np.ndarray]:
+    for name, values in by_row.items():
+        values *= outcome.scale
+        values += 0.0 if name == "effect" else outcome.shift
+    return by_row
+
+
+def _given_u(drawn: Drawn, eta: Tensor) -> Tensor:
+    """log p(y_t | h_t, w_t, u, θ), ``(draw, unit, time)`` in the model's units."""
+    arm = drawn.decoded.observed
+    evidence = Evidence.of(drawn.member.model.likelihood, drawn.batch, arm)
+    return evidence.log_density(eta.double() - arm.offset)
+
+
+def _one_step_ahead(drawn: Drawn, rows: Tensor) -> Tensor:
+    """log p(y_t | h_t, w_t, θ), ``(draw, unit, time)``. A unit's sum has u marginalised.
+
+    A draw of the last layer moves η directly, and also through what earlier rows then say about u.
+    """
+    batch, arm = drawn.batch, drawn.decoded.observed
+    part = HeldOut(drawn.member, batch, drawn.units, rows)
+    mean, variance = part.moments(arm)
+    departure = drawn.decoded.departure(batch.treatment)
+    size = drawn.member.guide.noise_size(batch.shape[1])
+    still = torch.zeros(batch.shape[0], size, len(departure))
+    moved, unmoved = (part.past.sample(still, d) for d in (departure, torch.zeros_like(departure)))
+    means = mean - arm.offset + departure + inner(arm.linearised().loadings, moved - unmoved)
+    evidence = Evidence.of(drawn.member.model.likelihood, batch, arm)
+    pieces = means.split(max(QUADRATURE_VALUES // batch.shape.numel(), 1))
+    return torch.cat([evidence.tilted(piece, variance.expand_as(piece))[0] for piece in pieces])

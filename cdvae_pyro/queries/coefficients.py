@@ -1,0 +1,124 @@
+"""The mixed model's coefficients in the data's own units."""
+
+import itertools
+import math
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.linalg import block_diag
+from scipy.special import ndtri, stdtrit
+
+from cdvae_pyro.errors import SettingError
+from cdvae_pyro.models.cdvae import Model
+from cdvae_pyro.models.mixed import MixedDecoder
+from cdvae_pyro.terms import Covariates, Encoding, Intercept, OutcomeLags
+
+
+@torch.no_grad()
+def coefficient_table(model: Model, roots: torch.Tensor | None, prob: float) -> pd.DataFrame:
+    """Summarise the members, which are posterior draws if there are no ``roots``, or else folds."""
+    members, linear = fixed_effects(model)
+    spread, ranges = variance_components(model)
+    values = pd.concat([members, spread], axis=1)
+
+    mean, count = values.mean(), len(values)
+    if roots is None:
+        sd = values.std()
+        lower, upper = (values.quantile((1 + side * prob) / 2) for side in (-1, 1))
+    else:
+        # A member sees all but one fold, so the whole panel's variance is that much smaller.
+        seen = 1 - 1 / count if count > 1 else 1.0
+        laplace = np.sqrt(seen * ((linear @ roots.double().numpy()) ** 2).sum(-1).mean(0))
+        jackknife = (spread.std() * (count - 1) / math.sqrt(count)).to_numpy()
+        sd = np.concatenate([laplace, jackknife])
+        level = (1 + prob) / 2
+        half = np.concatenate([ndtri(level) * laplace, stdtrit(count - 1, level) * jackknife])
+        least, most = np.array([(-np.inf, np.inf)] * len(laplace) + ranges).T
+        lower, upper = np.maximum(mean - half, least), np.minimum(mean + half, most)
+    table = pd.DataFrame({"mean": mean, "sd": sd, "lower": lower, "upper": upper})
+    return table.rename_axis("term")
+
+
+@torch.no_grad()
+def fixed_effects(model: Model) -> tuple[pd.DataFrame, np.ndarray]:
+    """Each member's fixed effects, and how its last layer moves them, ``(term, weight)``."""
+    decoder, encoding = _decoder(model), model.encoding
+    (terms, to_terms), outcome = _terms(encoding), encoding.outcome
+    shift, scale = outcome.eta_units
+    reads = decoder.plan.baseline, decoder.plan.effect
+    linear = block_diag(*(scale * decoder.spread * to_terms[:, list(inputs)] for inputs in reads))
+    weights = (
+        torch.cat([decoder.baseline.weight, decoder.effect.weight], 1)[..., 0].double().numpy()
+    )
+    fixed = weights @ linear.T
+    # The weights are corrections to the pooled autoregression.
+    lag_shift, lag_scale = outcome.link.lag_units(outcome.shift, outcome.scale)
+    fixed[:, 0] += shift + scale * (outcome.level - outcome.persistence * lag_shift / lag_scale)
+    fixed[:, 1] += scale * outcome.persistence / lag_scale
+    used, names = linear.any(1), np.array(terms + _treated(encoding, terms))
+    return pd.DataFrame(fixed[:, used], columns=names[used]), linear[used]
+
+
+@torch.no_grad()
+def random_effects(model: Model) -> tuple[list[str], np.ndarray]:
+    """The random effects' names, and what turns u into them, ``(member, term, latent)``."""
+    decoder, encoding = _decoder(model), model.encoding
+    (terms, to_terms), (_, scale) = _terms(encoding), encoding.outcome.eta_units
+    slopes = to_terms[:, list(decoder.plan.random)]
+    used = slopes.any(1)
+    names = ["intercept", *np.array(_treated(encoding, terms))[used].tolist()]
+    factor = scale * decoder.cholesky(decoder.scale, decoder.correlation).double().numpy()
+    return names, np.concatenate([factor[:, :1], slopes[used] @ factor[:, 1:]], 1)
+
+
+def _treated(encoding: Encoding, terms: list[str]) -> list[str]:
+    treatment = encoding.columns.treatment
+    return [treatment, *(f"{treatment}:{name}" for name in terms[1:])]
+
+
+def _decoder(model: Model) -> MixedDecoder:
+    if not isinstance(model.decoder, MixedDecoder):
+        raise SettingError("Only a MixedEffects fit has coefficients; use ite or average_effect.")
+    return model.decoder
+
+
+def _terms(encoding: Encoding) -> tuple[list[str], np.ndarray]:
+    """The data's own terms, and each input as a combination of them, ``(term, input)``."""
+    inputs, outcome = encoding.inputs, encoding.outcome
+    lags = [f"{encoding.columns.outcome} lag {j + 1}" for j in range(inputs.memory.outcomes)]
+    terms = ["intercept", *lags, *encoding.labels]
+    units = [pair for c in encoding.covariates for pair in zip(c.centre, c.scale, strict=True)]
+    shift, scale = outcome.link.lag_units(outcome.shift, outcome.scale)
+
+    to_terms = np.zeros((len(terms), len(inputs)))
+    for column, (term, j) in zip(to_terms.T, inputs.sources, strict=True):
+        if isinstance(term, Intercept):
+            column[0] = 1
+        elif isinstance(term, Covariates):
+            column[[0, 1 + len(lags) + j]] = -units[j][0] / units[j][1], 1 / units[j][1]
+        elif isinstance(term, OutcomeLags):
+            column[[j, j + 1]] = (1 / scale, -1 / scale) if j else (-shift / scale, 1 / scale)
+    to_terms[0] -= inputs.centre.numpy()
+    return terms, to_terms / inputs.scale.numpy()
+
+
+@torch.no_grad()
+def variance_components(model: Model) -> tuple[pd.DataFrame, list[tuple[float, float]]]:
+    """Each member's spreads, correlations and likelihood's parameters, and the range of each."""
+    (names, factor), decoder = random_effects(model), _decoder(model)
+    covariance, free, positive = factor @ factor.swapaxes(1, 2), (-np.inf, np.inf), (0.0, np.inf)
+    sd, size = np.sqrt(np.einsum("mii->mi", covariance)), model.encoding.outcome.eta_units[1]
+
+    found = [(f"sd({name})", sd[:, i], positive) for i, name in enumerate(names)]
+    for i, j in itertools.combinations(range(len(names)), 2):
+        correlation = covariance[:, i, j] / (sd[:, i] * sd[:, j])
+        found.append((f"corr({names[i]}, {names[j]})", correlation, (-1.0, 1.0)))
+    for name, values in zip(decoder.predictors, decoder.dispersion.double().numpy().T, strict=True):
+        noise = "sd(residual)", size * decoder.spread * np.exp(values), positive
+        found.append(noise if name == "log_scale" else (name, values, free))
+    for name, parameter in model.likelihood.named_parameters():
+        if parameter[0].numel() == 1:
+            found.append((name, parameter.double().flatten().numpy(), free))
+    labels, columns, ranges = zip(*found, strict=True)
+    return pd.DataFrame(np.column_stack(columns), columns=labels), list(ranges)

@@ -1,0 +1,90 @@
+"""Draws of θ and u for some units, and the program run at those draws."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.models.assignment import as_recorded
+from cdvae_pyro.models.cdvae import Row, plates
+from cdvae_pyro.models.decoder import Decoded, Outcome, Theta
+from cdvae_pyro.queries.handlers import Redraw, afresh, period_by_period, where_blank
+from cdvae_pyro.seeding import isolated
+from cdvae_pyro.terms import Batch, Records
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One member's draws for a batch. Draws lead: tensors are ``(draw, unit, time, ...)``."""
+
+    member: Ensemble
+    #: The units' positions in the panel.
+    units: np.ndarray
+    batch: Batch
+    theta: Theta
+    #: The decoder's run on the batch at ``theta``.
+    decoded: Decoded
+    latent: Tensor  # (draw, unit, time or 1, latent)
+    #: The seed, the member and the chunk, which seed any further noise.
+    key: tuple[int, ...]
+
+    def run(self, *handlers: Messenger, fill: bool = False) -> Row:
+        """Run the recorded rows under handlers; see :meth:`run_on`."""
+        with isolated(*self.key), self.member.model.sharing(self.batch, self.decoded):
+            return self.run_on(self.batch, self.latent, None, *handlers, fill=fill)
+
+    def run_on(
+        self, rows: Batch, latent: Tensor, past: Row | None, *handlers: Messenger, fill: bool
+    ) -> Row:
+        """Run any rows under handlers. With ``fill``, the propensity draws the blank treatments."""
+        model, fill = self.member.model, fill and bool((rows.assigned != rows.present).any())
+        sizes = dict(zip(("draw", "unit", "time"), (len(latent), *rows.shape), strict=True))
+        with ExitStack() as stack:
+            for handler in (*handlers, *[Redraw(w=where_blank)] * fill):
+                stack.enter_context(handler)
+            stack.enter_context(plates(**sizes))
+            assignment = model.propensity if fill else as_recorded
+            return model.row(rows, latent, self.theta, assignment, past)
+
+    def under(self, treatment: float) -> Outcome:
+        """The law of each outcome, had its row's treatment been this."""
+        return self.run(poutine.do(data={"w": torch.tensor(treatment)})).outcome
+
+    def effect(self) -> Tensor:
+        """The difference of expected outcomes between the two sides of the treatment's contrast."""
+        treated, untreated = map(self.under, self.member.model.encoding.treatment.contrast)
+        return treated.mean - untreated.mean
+
+    def replicates(self) -> Tensor:
+        """Outcomes with their noise, from one stream, under the recorded treatments."""
+        return self.run(Redraw(y=afresh)).batch.outcome
+
+    def outcomes(self, treatment: float | None = None) -> Tensor:
+        """Outcomes with their noise, under one treatment or else the recorded ones."""
+        setting = poutine.do(data={} if treatment is None else {"w": torch.tensor(treatment)})
+        noise = Redraw(y=period_by_period(*self.key))
+        return self.run(noise, setting, fill=treatment is None).batch.outcome
+
+
+#: Some units' positions, and for each member which draws are its own, and those draws.
+Shares = tuple[np.ndarray, Iterable[tuple[slice, Drawn]]]
+
+
+@torch.no_grad()
+def by_row(
+    records: Records, chunks: Callable[[], Iterable[Shares]], quantity: Callable, draws: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A ``(draw, unit, time)`` quantity of a :class:`Drawn`, as input positions and their draws."""
+    for units, shares in chunks():
+        rows, present = records.rows(units)
+        values = torch.empty(*rows.shape, draws)
+        for own, drawn in shares:
+            values[..., own] = quantity(drawn).permute(1, 2, 0)
+        kept = values.flatten(0, 1) if present.all() else values[present]
+        yield records.panel.order[rows[present].numpy()], kept.numpy()

@@ -1,0 +1,145 @@
+"""Posterior draws of one quantity for many rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from cdvae_pyro.arguments import MOST_VALUES, check_prob, check_size
+from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.precision import methods_in_float32
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+#: Makes the draws in pieces: positions among the rows, and ``(row, draw)`` values.
+Chunks = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+STATISTICS = ("mean", "sd", "lower", "upper", "prob_positive")
+
+
+def in_input_order(panel: Panel, values: np.ndarray) -> np.ndarray:
+    """Reorder values from the panel's sorted rows to the rows of its input."""
+    result = np.empty_like(values)
+    result[panel.order] = values
+    return result
+
+
+def row_labels(panel: Panel) -> pd.DataFrame:
+    """Each row's unit and time, with the input's index and row order."""
+    unit = in_input_order(panel, panel.unit_of_row)
+    labels = {"unit": panel.units.take(unit).array, "time": panel.frame[panel.columns.time].array}
+    return pd.DataFrame(labels, panel.frame.index)
+
+
+def summarise(
+    values: np.ndarray, prob: float, shift: float = 0.0, scale: float = 1.0
+) -> np.ndarray:
+    """The :data:`STATISTICS` of ``shift + scale * values`` for ``(row, draw)`` values."""
+    ordered, count = np.sort(values, axis=1), values.shape[1]
+
+    def quantile(level: float) -> np.ndarray:
+        # Positions of k / (count + 1), at which a new draw falls inside with the stated chance.
+        place = min(max(level * (count + 1) - 1, 0), count - 1)
+        below, above = (ordered[:, int(f(place))].astype(float) for f in (np.floor, np.ceil))
+        return shift + scale * (below + place % 1 * (above - below))
+
+    mean = values.mean(1, dtype=np.float64)
+    apart = values - mean[:, None].astype(values.dtype)
+    sd = np.sqrt(np.einsum("ij,ij->i", apart, apart) / max(count - 1, 1), dtype=np.float64)
+    positive = np.count_nonzero(values > -shift / scale, axis=1) / count
+    interval = quantile((1 - prob) / 2), quantile((1 + prob) / 2)
+    return np.column_stack([shift + scale * mean, scale * sd, *interval, positive])
+
+
+@methods_in_float32
+class Draws:
+    """Joint posterior draws of an effect or an outcome, in the outcome's own units.
+
+    Within a draw all rows share their parameters and a unit keeps one u, so any function of a
+    draw, such as a mean over rows, has its proper posterior.
+
+    A result past the size limit holds nothing: :meth:`summary` then computes it in chunks, and
+    :attr:`draws` is refused.
+
+    Attributes
+    ----------
+    name : str
+        What the values are, such as ``"effect of union on lwage"``.
+    rows : pandas.DataFrame
+        Each row's ``unit`` and ``time``, and for plans its ``step``.
+    supported : numpy.ndarray
+        Whether the training data can speak for each row.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: pd.DataFrame,
+        supported: np.ndarray,
+        count: int,
+        source: Chunks | np.ndarray,
+        units: tuple[float, float] = (0.0, 1.0),
+        cumulative: Draws | None = None,
+    ) -> None:
+        self.name, self.rows, self.supported = name, rows, supported
+        self._count, (self._shift, self._scale), self._cumulative = count, units, cumulative
+        self._source = source
+        if callable(source) and len(rows) * count <= MOST_VALUES:
+            self._source = np.empty((len(rows), count), np.float32)
+            for positions, values in source():
+                self._source[positions] = values
+
+    @cached_property
+    def draws(self) -> xr.DataArray:
+        """The draws, ``(draw, obs)``, with unit, time and supported as coordinates of ``obs``."""
+        import xarray as xr
+
+        check_size(len(self.rows), self._count, "Use summary(), fewer draws, or panel.select().")
+        values = np.multiply(self._source, self._scale, dtype=np.float64)  # type: ignore[arg-type]
+        values += self._shift
+        labels = {name: ("obs", column.to_numpy()) for name, column in self.rows.items()}
+        coords = {"draw": np.arange(self._count), **labels, "supported": ("obs", self.supported)}
+        return xr.DataArray(values.T, dims=("draw", "obs"), coords=coords, name=self.name)
+
+    def summary(self, prob: float = 0.9) -> pd.DataFrame:
+        """One row for each of :attr:`rows`.
+
+        Parameters
+        ----------
+        prob : float
+            The probability of the equal-tailed interval from ``lower`` to ``upper``.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``unit, time, mean, sd, lower, upper, prob_positive, supported``.
+        """
+        check_prob(prob)
+        statistics = np.empty((len(self.rows), len(STATISTICS)))
+        for positions, values in self._chunks():
+            statistics[positions] = summarise(values, prob, self._shift, self._scale)
+        columns = dict(zip(STATISTICS, statistics.T, strict=True))
+        return self.rows.assign(**columns, supported=self.supported)
+
+    def cumulative(self) -> Draws:
+        """For a plan or a forecast, the running total over its steps."""
+        if self._cumulative is None:
+            raise SettingError("Only the results of plan_effect and forecast can be accumulated.")
+        return self._cumulative
+
+    def __repr__(self) -> str:
+        unsupported = int((~self.supported).sum())
+        note = f", {unsupported:,} unsupported" if unsupported else ""
+        return f"Draws({self.name}: {self._count:,} draws × {len(self.rows):,} rows{note})"
+
+    def _chunks(self) -> Iterable[tuple[np.ndarray | slice, np.ndarray]]:
+        source = self._source
+        if callable(source):
+            return source()
+        pieces = (slice(start, start + 2048) for start in range(0, len(source), 2048))
+        return ((piece, source[piece]) for piece in pieces)

@@ -1,0 +1,145 @@
+"""Treatment plans and known covariates, as users write them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from cdvae_pyro.arguments import check_whole
+from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms import Encoding, Records
+
+#: From a frame with one row per simulated path to a treatment for each.
+Rule = Callable[[pd.DataFrame], ArrayLike]
+#: One sequence for all units, one for each unit, or a rule.
+Plan: TypeAlias = ArrayLike | pd.DataFrame | Mapping[Any, ArrayLike] | Rule
+
+MOST_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """Everything that is fixed in advance for the periods after each unit's last row."""
+
+    horizon: int
+    #: Each a ``(unit, step)`` tensor or a rule.
+    plans: list[Tensor | Rule]
+    #: For some covariates, their value columns, ``(unit, step, column)``.
+    covariates: dict[str, Tensor]
+    #: For some of the link's further columns, by position, their values, ``(unit, step)``.
+    extra: dict[int, Tensor]
+
+    @classmethod
+    def read(
+        cls, records: Records, plans: Mapping[str, Plan], known: Any, horizon: int | None
+    ) -> Self:
+        """Check the user's arguments and line them up with the panel's units."""
+        panel, encoding = records.panel, records.encoding
+        if known is not None and not isinstance(known, Mapping):
+            raise SettingError("known must map column names to values, as in {'price': [9, 9, 8]}.")
+        tables = {n: _by_unit(n, plan, panel) for n, plan in plans.items() if not callable(plan)}
+        given = {name: _by_unit(f"known[{name!r}]", v, panel) for name, v in (known or {}).items()}
+        horizon = _horizon([*tables.items(), *given.items()], horizon)
+        read: list[Tensor | Rule] = [
+            p if callable(p) else encoding.treatment.read(n, tables[n]) for n, p in plans.items()
+        ]
+
+        extra, roles = {}, encoding.outcome.link.columns
+        for i, name in enumerate(getattr(encoding.columns, role) for role in roles):
+            if name is not None and name in given:
+                extra[i] = torch.from_numpy(_numbers(name, given.pop(name))).float()
+                if not (extra[i] > 0).all():
+                    raise SettingError(f"known[{name!r}] must be positive.")
+        return cls(horizon, read, _covariate_columns(given, encoding), extra)
+
+
+def situation(
+    encoding: Encoding, covariates: Tensor, units: pd.Index, step: int, **previous: np.ndarray
+) -> pd.DataFrame:
+    """What a rule sees: one row per path, with its ``(path, column)`` covariates in their units."""
+    columns: dict[str, Any] = {"unit": units, "step": step, **previous}
+    for covariate, span in encoding.spans():
+        raw = covariate.raw(covariates[:, span]).numpy()
+        if covariate.levels is None:
+            # Rounded to float32's grain, so that an indicator compares equal to 0 and 1 again.
+            digits = 5 - int(np.floor(np.log10(covariate.scale[0])))
+            columns[covariate.name] = raw[:, 0].round(digits)
+        else:
+            codes = np.column_stack([1 - raw.sum(1), raw]).argmax(1)
+            levels = pd.Index(covariate.levels)
+            levels = pd.to_numeric(levels) if covariate.numbered else levels
+            columns[covariate.name] = pd.Categorical.from_codes(codes, levels)
+    return pd.DataFrame(columns)
+
+
+def _by_unit(name: str, values: Any, panel: Panel) -> np.ndarray:
+    """A sequence, or one for each unit, as ``(unit, step)`` in the order of ``panel.units``."""
+    try:
+        if isinstance(values, pd.Series) and values.index.name == panel.columns.unit:
+            values = values.to_frame()  # one step for each unit, not one sequence for all
+        elif (
+            isinstance(values, pd.Series)
+            and len(values) == panel.n_units > 1
+            and panel.units.isin(values.index).all()
+        ):
+            raise ValueError("a Series over the units is ambiguous; pass list(...) or .to_frame()")
+        if isinstance(values, Mapping):
+            values = pd.DataFrame.from_dict(dict(values), orient="index")
+        if isinstance(values, pd.DataFrame):
+            missing = panel.units.difference(values.index, sort=False)
+            if len(missing):
+                raise ValueError(f"it has no row for the unit {missing.tolist()[0]!r}")
+            values = values.reindex(panel.units)
+        table = np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise SettingError(
+            f"{name} cannot be read as one sequence for each unit: {error}."
+        ) from error
+    if table.ndim not in (1, 2) or (table.ndim == 2 and len(table) != panel.n_units):
+        raise SettingError(
+            f"{name} must be a sequence, or one for each of the {panel.n_units:,} units, but has "
+            f"the shape {table.shape}."
+        )
+    return np.broadcast_to(table, (panel.n_units, table.shape[-1]))
+
+
+def _horizon(tables: list[tuple[str, np.ndarray]], horizon: int | None) -> int:
+    lengths = {name: table.shape[1] for name, table in tables}
+    if horizon is not None:
+        lengths["horizon"] = horizon
+    if not lengths:
+        raise SettingError("A rule does not say how many periods to plan for. Pass horizon=.")
+    for name, length in lengths.items():
+        check_whole(f"The number of steps in {name}", length, 1, MOST_STEPS)
+    if len(set(lengths.values())) > 1:
+        raise SettingError(f"Every sequence must cover the same number of periods: {lengths}.")
+    return next(iter(lengths.values()))
+
+
+def _numbers(name: object, values: np.ndarray) -> np.ndarray:
+    numbers = pd.to_numeric(values.ravel(), errors="coerce").astype(float).reshape(values.shape)
+    if not np.isfinite(numbers).all():
+        raise SettingError(f"known[{name!r}] must hold finite numbers.")
+    return numbers
+
+
+def _covariate_columns(given: dict[str, np.ndarray], encoding: Encoding) -> dict[str, Tensor]:
+    covariates, columns = {c.name: c for c in encoding.covariates}, {}
+    for name, values in given.items():
+        if name not in covariates:
+            raise SettingError(f"known names {name!r}, but the covariates are {list(covariates)}.")
+        levels = covariates[name].levels
+        if levels is None:
+            numbers = _numbers(name, values)
+        else:
+            numbers = pd.Index(levels).get_indexer(values.astype(str).ravel()).reshape(values.shape)
+            if (numbers < 0).any():
+                raise SettingError(f"known[{name!r}] must hold only the levels {list(levels)}.")
+        columns[name] = torch.from_numpy(covariates[name].standardise(numbers))
+    return columns

@@ -1,0 +1,222 @@
+"""G-computation: the program run forward, row by row, under a plan."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyro
+import torch
+from pyro.distributions import Normal
+from torch import Tensor
+
+from cdvae_pyro.arguments import check_draws, check_size
+from cdvae_pyro.errors import SettingError
+from cdvae_pyro.models.cdvae import Row
+from cdvae_pyro.queries.drawn import Drawn
+from cdvae_pyro.queries.draws import Draws
+from cdvae_pyro.queries.handlers import Policy, Redraw, by_quantile
+from cdvae_pyro.queries.posterior import Posterior
+from cdvae_pyro.queries.regimen import Plan, Regimen, Rule, situation
+from cdvae_pyro.seeding import isolated
+from cdvae_pyro.terms import Batch, Records
+from cdvae_pyro.terms.covariates import carry_forward
+from cdvae_pyro.terms.history import History
+
+#: Paths per draw of an expectation: two mirrored pairs, whose gap measures the Monte Carlo error.
+COPIES = 4
+#: About how many paths one member advances at once.
+CHUNK_PATHS = 16_000
+#: A step is supported if at least this share of its paths stayed within the data's support.
+LEAST_SUPPORT = 0.9
+
+
+@dataclass
+class Rollout:
+    """The periods after each unit's last row, under the plans, by name, that a user gave."""
+
+    posterior: Posterior
+    records: Records
+    plans: Mapping[str, Plan]
+    known: Mapping[str, Any] | None
+    horizon: int | None
+    draws: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        check_draws(self.draws, self.seed)
+        self.regimen = Regimen.read(self.records, self.plans, self.known, self.horizon)
+
+    def forecast(self, name: str) -> Draws:
+        """Outcomes under the only plan, noise included."""
+        values, supported = self._simulate(copies=1)
+        scale = self.records.encoding.outcome
+        outcomes = values[0].astype(np.float64) * scale.scale + scale.shift
+        return self._result(name, outcomes, outcomes.cumsum(1), supported)
+
+    def effect(self, name: str) -> Draws:
+        """The expected outcome under the first plan minus that under the second."""
+        pairs, supported = self._simulate(COPIES)
+        pairs = pairs.astype(np.float64) * self.records.encoding.outcome.scale
+        return self._result(name, _expectation(pairs), _expectation(pairs.cumsum(2)), supported)
+
+    @cached_property
+    def _times(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.records.panel.future_times(
+            self.regimen.horizon, self.records.encoding.calendar.step
+        )
+
+    @cached_property
+    def _last_outcome(self) -> Tensor:
+        """Each unit's latest recorded outcome, in its own units."""
+        panel = self.records.panel
+        return torch.from_numpy(carry_forward(panel.outcome, panel)[panel.starts[1:] - 1])
+
+    @torch.no_grad()
+    def _simulate(self, copies: int) -> tuple[np.ndarray, np.ndarray]:
+        """Values ``(pair, unit, step, draw)``, and whether each ``(unit, step)`` is supported."""
+        panel, horizon = self.records.panel, self.regimen.horizon
+        check_size(10 * panel.n_units * horizon, self.draws, "Ask for fewer draws, units or steps.")
+        values = np.empty((max(copies // 2, 1), panel.n_units, horizon, self.draws), np.float32)
+        within = np.zeros((len(self.regimen.plans), panel.n_units, horizon))
+        for own, drawn in self._pieces(copies):
+            runs = [self._run(drawn, plan, copies) for plan in self.regimen.plans]
+            results, shares = zip(*runs, strict=True)
+            result = results[0] if len(results) == 1 else results[0] - results[1]
+            # Copy c mirrors copy c + copies / 2.
+            result = result.unflatten(1, (min(copies, 2), -1)).mean(1)
+            values[:, drawn.units, :, own] = result.permute(1, 2, 3, 0).numpy()
+            within[:, drawn.units] += np.stack(shares) * len(result) / self.draws
+        return values, within.min(0) >= LEAST_SUPPORT
+
+    def _pieces(self, copies: int) -> Iterator[tuple[slice, Drawn]]:
+        """Each member's draws for a few units at a time, so that their paths stay few."""
+        paths_per_unit = copies * math.ceil(self.draws / len(self.posterior.members))
+        for chunk in self.records.chunks(max(8_000_000 // self.draws, 1)):
+            parts = min(math.ceil(len(chunk) * paths_per_unit / CHUNK_PATHS), len(chunk))
+            for units in np.array_split(chunk, parts):
+                yield from self.posterior.drawn(self.records, units, "all", self.draws, self.seed)
+
+    def _run(self, drawn: Drawn, plan: Tensor | Rule, copies: int) -> tuple[Tensor, Tensor]:
+        """One plan's ``(draw, copy, unit, step)`` values, and the share of paths within support.
+
+        Every random number follows from the step alone, so all plans meet the same futures.
+        """
+        model, encoding, draws = drawn.member.model, self.records.encoding, len(drawn.latent)
+        units, (history, row, latent) = np.tile(drawn.units, copies), self._start(drawn, copies)
+        previous = self._last_outcome[units, None].expand(draws, -1, -1)
+        within, noise, values, shares = torch.tensor(True), by_quantile(mirrored=copies > 1), [], []
+        with isolated(*drawn.key[:2]):
+            weights = model.transition.draw_weights(draws)
+        for step, clock in enumerate(self._times[1][units].T):
+            history, now = self._next(history, row.batch, units, step, clock)
+            choose = partial(self._treat, plan, units, step, row.batch, previous)
+            policy = Policy(choose, list(self._known(units, step, clock)))
+            at = replace(drawn, theta={"transition": weights, "layer": self._shocked(drawn, step)})
+            with isolated(*drawn.key, step), Redraw(u=noise):
+                latent = model.latent.after(latent)
+                row = at.run_on(now, latent, row, policy, Redraw(x=noise, y=noise), fill=False)
+            previous = encoding.outcome.shift + encoding.outcome.scale * row.batch.outcome.double()
+            values.append(row.outcome.mean if copies > 1 else row.batch.outcome)
+            received = row.batch.treatment[..., None] == torch.tensor(encoding.treatment.values)
+            arms = self.posterior.support.arms(row.batch, model.propensity)
+            within = within & (arms & received).any(-1)
+            shares.append(within.view(draws * copies, -1).float().mean(0))
+        return torch.cat(values, -1).unflatten(1, (copies, -1)), torch.stack(shares, -1)
+
+    def _start(self, drawn: Drawn, copies: int) -> tuple[History, Row, Tensor]:
+        """Each unit's last history, row and u, as paths: ``(draw, copy × unit, 1, ...)``."""
+        own = torch.arange(len(drawn.units)).repeat(copies)
+        last = drawn.batch.present.sum(1)[own] - 1
+
+        def at_the_end(field: Tensor) -> Tensor:
+            return field[own, last, None].expand(len(drawn.latent), -1, 1, *field.shape[2:])
+
+        history = self.records.history(self.records.rows(drawn.units)[0]).map(at_the_end)
+        state = drawn.member.model.decoder.state_after(drawn.batch)
+        state = None if state is None else state[own.repeat(len(drawn.latent))]
+        latent = drawn.latent[:, own, last.clamp(max=drawn.latent.shape[2] - 1), None]
+        return history, Row(drawn.batch.map(at_the_end), None, state), latent  # type: ignore[arg-type]
+
+    def _next(
+        self, history: History, row: Batch, units: np.ndarray, step: int, clock: np.ndarray
+    ) -> tuple[History, Batch]:
+        """Move on from a finished row, to one whose sites are still to be drawn."""
+        encoding, extra, unset = self.records.encoding, row.extra.clone(), 0 * row.spread
+        period, trend = (
+            when(clock)[:, None].expand_as(unset)
+            for when in (encoding.calendar.period, encoding.calendar.trend)
+        )
+        for column, planned in self.regimen.extra.items():
+            extra[..., column] = planned[units, step, None]
+        history = encoding.advance(history, row, torch.ones(1), trend)
+        return history, encoding.batch(history, unset, unset, extra, period, row.present)
+
+    def _shocked(self, drawn: Drawn, step: int) -> Tensor:
+        """The last layer with a future period's own shock, which all units share."""
+        layer, unseen = drawn.theta["layer"].clone(), drawn.member.model.decoder.unseen_shock
+        if unseen is not None:
+            size = self.posterior.roots[drawn.key[1], unseen].norm()
+            with isolated(*drawn.key[:2], step):
+                layer[:, unseen] = pyro.sample("shock", Normal(0, size.expand(len(layer)), False))
+        return layer
+
+    def _known(
+        self, units: np.ndarray, step: int, clock: np.ndarray
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The covariate columns that are not left to the transition."""
+        encoding = self.records.encoding
+        for covariate, span in encoding.spans():
+            if (known := self.regimen.covariates.get(covariate.name)) is not None:
+                yield span, known[units, step, None].float()
+            elif covariate.name == encoding.columns.time:
+                yield span, torch.from_numpy(covariate.standardise(clock))[:, None].float()
+
+    def _treat(
+        self, plan: Tensor | Rule, units: np.ndarray, step: int, past: Batch, y: Tensor, x: Tensor
+    ) -> Tensor:
+        if isinstance(plan, Tensor):
+            return plan[units, step, None].expand_as(y)
+        encoding = self.records.encoding
+        frame = situation(
+            encoding,
+            x.flatten(0, 2),
+            self.records.panel.units.take(np.tile(units, len(x))),
+            step + 1,
+            previous_treatment=past.treatment.where(past.assigned, torch.nan).flatten().numpy(),
+            previous_outcome=y.flatten().numpy(),
+        )
+        chosen = encoding.treatment.read("A rule's answer", plan(frame))
+        if chosen.shape not in ((), (len(frame),)):
+            raise SettingError("A rule must return one treatment for each row of its frame.")
+        return chosen.expand(len(frame)).reshape(y.shape)
+
+    def _result(
+        self, name: str, values: np.ndarray, totals: np.ndarray, supported: np.ndarray
+    ) -> Draws:
+        panel, horizon = self.records.panel, self.regimen.horizon
+        labels = {"unit": panel.units.repeat(horizon), "time": self._times[0].ravel()}
+        rows = pd.DataFrame(labels).assign(step=np.tile(np.arange(1, horizon + 1), panel.n_units))
+
+        def draws(label: str, array: np.ndarray, cumulative: Draws | None) -> Draws:
+            flat = array.reshape(len(rows), -1)
+            return Draws(label, rows, supported.ravel(), self.draws, flat, cumulative=cumulative)
+
+        return draws(name, values, draws(f"cumulative {name}", totals, None))
+
+
+def _expectation(pairs: np.ndarray) -> np.ndarray:
+    """Average two independent estimates of each draw, and take their noise out of the spread.
+
+    Half their gap is distributed as the error of their mean. The draws are drawn toward their
+    centre until that much variance is gone, all but what the centre itself retains.
+    """
+    values, count = pairs.mean(0), pairs.shape[-1]
+    noise = (((pairs[0] - pairs[1]) / 2) ** 2).mean(-1, keepdims=True)
+    centre, variance = values.mean(-1, keepdims=True), values.var(-1, keepdims=True)
+    wanted = (variance - noise).clip(min=0) + noise / count
+    kept = np.divide(wanted, variance, out=np.ones_like(variance), where=variance > 0)
+    return centre + np.sqrt(kept.clip(max=1)) * (values - centre)

@@ -1,1 +1,0 @@
-"""What a fit answers, as plain data."""

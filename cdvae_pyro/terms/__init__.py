@@ -1,0 +1,8 @@
+"""From a panel to histories, and from histories to the inputs of a model."""
+
+from cdvae_pyro.terms.batch import Batch
+from cdvae_pyro.terms.encoding import Encoding
+from cdvae_pyro.terms.records import SAMPLE_ROWS, Records
+from cdvae_pyro.terms.terms import Covariates, Intercept, OutcomeLags
+
+__all__ = ["SAMPLE_ROWS", "Batch", "Covariates", "Encoding", "Intercept", "OutcomeLags", "Records"]

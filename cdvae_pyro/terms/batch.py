@@ -1,0 +1,78 @@
+"""Padded tensors for some units: what a model and a guide are called with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole records of some units, padded at the end to one length.
+
+    Every field is ``(unit, time)`` unless stated. Blanks and padding hold harmless fill values,
+    since a masked NaN would still poison gradients. Simulated rows have their draws in front.
+
+    Attributes
+    ----------
+    inputs : ``(unit, time, input)``
+        The standardised history h_t.
+    covariates : ``(unit, time, column)``
+    treatment, outcome
+        x_t, w_t and y_t, in the model's units.
+    extra : ``(unit, time, column)``
+        The further columns that the likelihood's link reads.
+    anchor, spread
+        A first guess of η, from the previous outcome and ``extra``, and its typical error.
+    period, trend
+        The index of the calendar period, and calendar time.
+    elapsed
+        Typical steps since the unit's previous row.
+    previous_treatment : ``(unit, time, basis)``
+        As :meth:`Treatment.code` gives it; 0 also if there is no earlier row.
+    first
+        Whether the unit has no earlier recorded outcome.
+    present, assigned, recorded, observed
+        Whether the row exists; has a treatment; has an outcome; has both.
+    """
+
+    inputs: Tensor
+    covariates: Tensor
+    treatment: Tensor
+    outcome: Tensor
+    extra: Tensor
+    anchor: Tensor
+    spread: Tensor
+    period: Tensor
+    trend: Tensor
+    elapsed: Tensor
+    previous_treatment: Tensor
+    first: Tensor
+    present: Tensor
+    assigned: Tensor
+    recorded: Tensor
+    observed: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        """The number of units and of periods."""
+        return self.present.shape[-2:]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
+        """Apply one function, such as indexing the leading dimensions, to every field."""
+        return Batch(*map(function, vars(self).values()))
+
+    def to(self, device: torch.device | str) -> Batch:
+        """The same batch on a device."""
+        return self.map(lambda field: field.to(device))
+
+    def take(self, units: Tensor) -> Batch:
+        """The units at these positions."""
+        return self.map(lambda field: field.index_select(0, units))
+
+    def __repr__(self) -> str:
+        units, periods = self.shape
+        return f"Batch({units} units, {periods} periods, {self.inputs.shape[-1]} inputs)"

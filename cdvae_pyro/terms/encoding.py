@@ -1,0 +1,92 @@
+"""Everything learned from a training panel that is needed to read another one."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from cdvae_pyro.panel.columns import Columns
+from cdvae_pyro.terms.batch import Batch
+from cdvae_pyro.terms.calendar import Calendar
+from cdvae_pyro.terms.covariates import Covariate
+from cdvae_pyro.terms.history import History
+from cdvae_pyro.terms.inputs import Inputs
+from cdvae_pyro.terms.outcome import OutcomeScale
+from cdvae_pyro.terms.terms import TreatmentLags
+from cdvae_pyro.terms.treatment import Treatment
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Column roles, scales, levels, the calendar and the terms. It holds no training rows."""
+
+    columns: Columns
+    treatment: Treatment
+    covariates: tuple[Covariate, ...]
+    calendar: Calendar
+    outcome: OutcomeScale
+    inputs: Inputs
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each covariate column, for display."""
+        return [label for covariate in self.covariates for label in covariate.labels]
+
+    def spans(self) -> list[tuple[Covariate, slice]]:
+        """Each covariate with the positions of its value columns. Any flag comes right after."""
+        starts = accumulate((len(covariate.centre) for covariate in self.covariates), initial=0)
+        return [
+            (c, slice(at, at + c.width)) for c, at in zip(self.covariates, starts, strict=False)
+        ]
+
+    def previous_treatment(self) -> list[int]:
+        """Where the previous treatment stands among the inputs."""
+        basis = range(len(self.treatment.centre))
+        return [at for i in basis for at in self.inputs.positions(TreatmentLags, column=i)]
+
+    def batch(
+        self,
+        history: History,
+        treatment: Tensor,
+        outcome: Tensor,
+        extra: Tensor,
+        period: Tensor,
+        present: Tensor,
+    ) -> Batch:
+        """Assemble a batch from histories and what then happened; NaN marks a blank."""
+        scale, first = self.outcome, history.seen == 0
+        guess = scale.level + scale.persistence * history.outcomes[..., 0]
+        assigned, recorded = present & ~treatment.isnan(), present & ~outcome.isnan()
+        return Batch(
+            inputs=self.inputs(history),
+            covariates=history.covariates,
+            treatment=treatment.nan_to_num(0.0),
+            outcome=outcome.nan_to_num(1.0),  # Every link admits 1.
+            extra=extra,
+            anchor=torch.where(first, scale.first_level, guess) + scale.link.offset(extra),
+            spread=torch.where(first, scale.first_spread, scale.spread),
+            period=period,
+            trend=history.trend,
+            elapsed=history.elapsed,
+            previous_treatment=history.treatments[..., 0].contiguous(),
+            first=first,
+            present=present,
+            assigned=assigned,
+            recorded=recorded,
+            observed=assigned & recorded,
+        )
+
+    def with_covariates(self, batch: Batch, covariates: Tensor) -> Batch:
+        """Rows with the same past, but these covariates."""
+        if covariates is batch.covariates:
+            return batch
+        inputs = self.inputs.with_covariates(batch.inputs, covariates)
+        return replace(batch, inputs=inputs, covariates=covariates)
+
+    def advance(self, history: History, row: Batch, elapsed: Tensor, trend: Tensor) -> History:
+        """The history once a simulated row has happened. What the row has as blank stays out."""
+        code = self.treatment.code(row.treatment) * row.assigned[..., None]
+        signal = torch.where(row.recorded, self.outcome.signal(row.outcome, row.extra), torch.nan)
+        history = replace(history, covariates=row.covariates)
+        return history.advance(code, signal, elapsed, trend, self.inputs.memory)

@@ -1,0 +1,124 @@
+"""The units in which a model sees the outcome, and its first guess of each one."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdvae_pyro.errors import PanelError
+from cdvae_pyro.likelihoods.links import LINKS, Link, Units
+from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms.covariates import carry_forward
+from cdvae_pyro.terms.spikes import find_spikes
+
+
+def extra_columns(panel: Panel, link: Link) -> Tensor:
+    """The ``(row, column)`` values that a link reads, once the panel is known to suit the link."""
+    if panel.exposure is not None and "exposure" not in link.columns:
+        raise PanelError(
+            f"The exposure {panel.columns.exposure!r} applies only to counts. "
+            f"Use likelihood={LINKS['count'].families}, or leave exposure= out."
+        )
+    blank = np.isnan(panel.outcome)
+    if not (possible := link.admits(panel.outcome) | blank).all():
+        row = int(possible.argmin())
+        suited = next(
+            other for other in LINKS.values() if other.admits(panel.outcome[~blank]).all()
+        )
+        raise PanelError(
+            f"Outcome {panel.columns.outcome!r} is {panel.outcome[row]:g} in {panel.where(row)}, "
+            f"but this likelihood needs every outcome to be {link.values}. "
+            f"Try likelihood={suited.families}."
+        )
+    extra = torch.ones(len(panel), len(link.columns))
+    for i, role in enumerate(link.columns):
+        if (values := getattr(panel, role)) is not None:
+            extra[:, i] = torch.tensor(carry_forward(values, panel)).nan_to_num(1.0)
+    return extra
+
+
+@dataclass(frozen=True)
+class OutcomeScale:
+    """How outcomes map to the model's units, and the simple autoregression it starts from."""
+
+    #: The name of the link.
+    kind: str
+    #: ``outcome = shift + scale * modelled outcome``.
+    shift: float
+    scale: float
+    #: ``level + persistence * previous linked outcome`` is a first guess of the linear predictor.
+    level: float
+    persistence: float
+    #: The guess for a row with no earlier outcome.
+    first_level: float
+    #: The typical error of each guess.
+    spread: float
+    first_spread: float
+    #: If training had spikes, a range that holds the other outcomes, and to which lags are held.
+    lag_range: tuple[float, float] | None
+
+    @property
+    def link(self) -> Link:
+        """The likelihood's link."""
+        return LINKS[self.kind]
+
+    @property
+    def units(self) -> Units:
+        """The shift and scale from the model's outcome to the data's."""
+        return self.shift, self.scale
+
+    @property
+    def eta_units(self) -> Units:
+        """The shift and scale from the model's η to the data's."""
+        return self.link.eta_units(*self.units)
+
+    def signal(self, outcome: Tensor, extra: Tensor) -> Tensor:
+        """Outcomes in the model's units, as they enter later histories."""
+        signal = self.link(outcome) - self.link.offset(extra)
+        return signal if self.lag_range is None else signal.clamp(*self.lag_range)
+
+    @classmethod
+    def learn(cls, panel: Panel, link: Link, extra: Tensor, *, lagged: bool) -> Self:
+        """Read the scale off a training panel; ``lagged`` says whether outcomes are inputs."""
+        seen = ~np.isnan(panel.outcome)
+        outcome = panel.outcome[seen]
+        if outcome.size == 0 or outcome.min() == outcome.max():
+            raise PanelError(
+                f"Outcome {panel.columns.outcome!r} never varies, so there is no effect to find. "
+                "Check that it is the right column."
+            )
+        if (guess := link.fixed_guess(outcome)) is not None:
+            return cls(link.name, 0.0, 1.0, guess, 0.0, guess, 1.0, 1.0, None)
+
+        spikes = np.empty(0, int) if link.compression else find_spikes(panel)
+        seen[spikes] = False
+        signal = (link(torch.tensor(panel.outcome)) - link.offset(extra)).numpy()[seen]
+        centre, unit = float(signal.mean()), panel.unit_of_row[seen]
+        signal -= centre
+        follows = np.concatenate([[False], unit[1:] == unit[:-1]])
+        now, before = signal[follows], signal[np.roll(follows, -1)]
+        overall = _typical_size(signal)
+        level, persistence, spread = 0.0, 0.0, overall
+        if lagged and now.size > 2 and before.std() > 0:
+            persistence = float(np.clip(np.cov(now, before)[0, 1] / before.var(ddof=1), -1, 1))
+            level = float(now.mean() - persistence * before.mean())
+            spread = max(_typical_size(now - level - persistence * before), 1e-3 * overall)
+        first = max(_typical_size(signal[~follows]), spread) if lagged else spread
+        first_level = float(signal[~follows].mean()) if lagged else 0.0
+
+        units = link.units(centre, spread)
+        origin, size = link.eta_units(*units)
+        level = (level + (centre - origin) * (1 - persistence)) / size
+        first_level = (first_level + (centre - origin)) / size
+        # Rounded outward, because the two extremes are single rows' values.
+        held = float(math.floor(signal.min() / size)), float(math.ceil(signal.max() / size))
+        guesses = level, persistence, first_level, spread / size, first / size
+        return cls(link.name, *units, *guesses, held if len(spikes) else None)
+
+
+def _typical_size(errors: np.ndarray) -> float:
+    """The standard deviation of normal errors, estimated so that outliers count less."""
+    return float(np.abs(errors - errors.mean()).mean() * np.sqrt(np.pi / 2))
