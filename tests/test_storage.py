@@ -1,4 +1,6 @@
+import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,6 +18,7 @@ import cdvae_pyro as cp
 from cdvae_pyro.inference import nuts
 from cdvae_pyro.likelihoods import LIKELIHOODS, StudentT
 from cdvae_pyro.storage import container
+from cdvae_pyro.terms.terms import NormalScores
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROLES = {
@@ -177,6 +180,44 @@ def test_earlier_files_still_give_their_answers(name):
     summary, sd = fit.ite(rows, draws=20_000).summary(), rows[f"{saved.stem}_sd"]
     assert (abs(summary["mean"] - rows[f"{saved.stem}_mean"]) < 0.05 * sd).all()
     np.testing.assert_allclose(summary["sd"], sd, rtol=0.05)
+
+
+def numbers_in(path):
+    description, tensors, _ = container.read(path)
+    written = re.findall(r"-?\d+\.\d+(?:e-?\d+)?", json.dumps(description))
+    return np.concatenate([np.array(written, float), *(t.flatten() for t in tensors.values())])
+
+
+def test_the_file_holds_no_single_rows_value(tmp_path):
+    rng, frame = np.random.default_rng(0), cp.simulate.mixed_linear(100, 5).frame
+    frame["time"] = 19_000 + 30 * frame.time + 20 * rng.random(len(frame))
+    frame["income"] = np.repeat(rng.lognormal(10, 2, 100), 5)
+    frame["dose"] = np.where(frame.index == 7, 7.3137, rng.choice([1, 2, 4], len(frame)))
+    frame["rare"] = np.where(frame.index == 11, 81.234, np.nan)
+    frame.loc[3, "outcome"] = 999.25
+    roles = {role: role for role in ("unit", "time", "treatment", "outcome")}
+    panel = cp.Panel(frame, **roles, covariates=["x1", "income", "dose", "rare"])
+    fit = cp.CDVAE("student_t", 2).fit(panel)
+    fit.save(tmp_path / "fit")
+
+    records, inputs = fit.records(panel), fit.encoding.inputs
+    assert fit.encoding.outcome.lag_range and inputs.positions(NormalScores)
+    gaps = frame.groupby("unit").time.diff().dropna()
+    as_typed = np.concatenate([frame.time, gaps, frame.income, frame.outcome, [7.3137, 81.234]])
+    assert not np.isclose(numbers_in(tmp_path / "fit")[:, None], as_typed, 1e-12, 0).any()
+    # The same in the model's units, among the numbers that describe the data.
+    knots = next(term.knots for term in inputs.terms if isinstance(term, NormalScores))
+    assert not np.isin(knots[0], records.covariates[:, 1]).any()
+    assert not np.isin(fit.encoding.outcome.lag_range, records.outcome).any()
+    assert (fit.support.reach % 1 == 0).all()
+
+
+def test_a_file_outside_the_schema_is_refused_with_the_place(path):
+    description, tensors, _ = container.read(path)
+    del description["architecture"]["decoder"]["bumps"]["knots"]
+    container.write(path, description, tensors)
+    with pytest.raises(cp.StorageError, match=r"knots.*architecture\.decoder\.bumps"):
+        cp.load(path)
 
 
 def test_an_existing_file_is_replaced_only_when_asked(fit, tmp_path):

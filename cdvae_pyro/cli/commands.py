@@ -1,5 +1,7 @@
 """One function for each subcommand. Each checks its outputs first, and only then imports torch."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path

@@ -124,7 +124,7 @@ class EncoderGuide(AmortisedGuide):
 
     def __init__(self, model: Model, architecture: Architecture, encoder: Encoder) -> None:
         super().__init__(model)
-        self.reads, self.bound = list(architecture.encoder_reads), architecture.encoder_bound
+        self.reads, self.bound = architecture.encoder_reads, architecture.encoder_bound
         inputs = len(self.reads) + 1 + 2 * len(model.encoding.treatment.centre)
         self.encoders: Any = PerMember.built(encoder, model.members, inputs, model.latent_dim)
 
@@ -148,7 +148,7 @@ class EncoderGuide(AmortisedGuide):
     def _rows(self, batch: Batch) -> Tensor:
         surprise = (self.model.likelihood.link(batch.outcome) - batch.anchor) / batch.spread
         code, surprise = self.model.encoding.treatment.code(batch.treatment), surprise[..., None]
-        rows = torch.cat([batch.inputs[..., self.reads], code, surprise, code * surprise], -1)
+        rows = torch.cat([batch.read(self.reads), code, surprise, code * surprise], -1)
         return rows.clamp(-self.bound, self.bound) * batch.observed[..., None]
 
 

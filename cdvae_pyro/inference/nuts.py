@@ -16,6 +16,7 @@ from cdvae_pyro.guides.evidence import FINAL_PASSES, EvidenceGuide
 from cdvae_pyro.guides.messages import Evidence, Messages
 from cdvae_pyro.guides.static import StaticPosterior
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
+from cdvae_pyro.models.assignment import as_recorded
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms import Batch, Records
@@ -34,7 +35,8 @@ class LogJoint(nn.Module):
     @torch.no_grad()
     def __init__(self, model: Model, batches: list[Batch], untrained: Model) -> None:
         super().__init__()
-        self.model, self.batches, self.priors = model, batches, untrained.parameter_priors()
+        self.model, self.batches = model, batches
+        self.priors = model.decoder.priors() | untrained.parameter_priors()
         # Each row's message about η, fixed at the variational fit's; None where it is exact.
         self.expansions: list[Messages | None] = []
         #: How many coordinates each batch's u takes.
@@ -48,10 +50,9 @@ class LogJoint(nn.Module):
             self.noise_sizes.append(0 if exact else batch.shape[0] * model.latent_dim)
 
     def forward(self, noise: Tensor) -> Tensor:
-        model, theta, total = self.model, self.model.decoder.estimates(), -noise.square().sum() / 2
-        for name, value in model.likelihood.named_parameters("likelihood"):
-            total = total + self.priors[name].log_prob(value).sum()
-        counted = [*theta, "u", "y"]
+        model, theta = self.model, self.model.decoder.estimates()
+        values = theta | dict(model.likelihood.named_parameters("likelihood"))
+        terms = [-(noise**2) / 2, *(self.priors[name].log_prob(v) for name, v in values.items())]
         parts = zip(self.batches, self.expansions, noise.split(self.noise_sizes), strict=True)
         for batch, fixed, part in parts:
             with model.sharing(batch):
@@ -62,14 +63,11 @@ class LogJoint(nn.Module):
                 assert messages is not None
                 posterior = StaticPosterior(model.prior.components(), arm.loadings, messages)
                 u = posterior.at(part.view(shape) if len(part) else part.new_zeros(shape))
-                program = poutine.trace(poutine.condition(model, theta | {"u": u}))
-                sites: Any = program.get_trace(batch).nodes
-            density = {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in counted}
-            density["y"] = density["y"].where(batch.observed, 0)
-            total = total + sum(map(torch.sum, density.values()))
-            # The batches share θ, whose prior counts once.
-            total, counted = total - posterior.log_prob(u).sum(), ["u", "y"]
-        return total
+                program = poutine.trace(poutine.condition(model.units, {"u": u}))
+                sites: Any = program.get_trace(batch, theta, as_recorded).nodes
+            prior, rows = (sites[name]["fn"].log_prob(sites[name]["value"]) for name in ("u", "y"))
+            terms += [prior - posterior.log_prob(u), rows.where(batch.observed, 0)]
+        return torch.cat([term.flatten() for term in terms]).sum()
 
 
 def check_size(panel: Panel) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from cdvae_pyro.models.priors import Priors
 
-#: Positions among a batch's inputs.
+#: Positions among a batch's inputs, in increasing order.
 Reads = tuple[int, ...]
 
 

@@ -49,7 +49,7 @@ class Propensity(nn.Module):
 
     def predictor(self, batch: Batch) -> Tensor:
         """Its parameters, such as log odds, ``(member, unit, time, basis)``."""
-        inputs, previous = self.representation.read(batch), batch.previous_treatment
+        inputs, previous = batch.read(self.representation.reads), batch.previous_treatment
         history = self.skip(inputs) + self.readout(self.representation(inputs)[0])
         calendar = self.calendar.at(batch.period, batch.trend)
         calendar = calendar + previous * self.staying_calendar.at(batch.period, batch.trend)

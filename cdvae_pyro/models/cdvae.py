@@ -47,11 +47,14 @@ class Model(nn.Module):
         """Whole records, observed in all periods at once. Returns y, ``(member, unit, time)``."""
         with plates(member=self.members):
             theta = {name: pyro.sample(name, p) for name, p in self.decoder.priors().items()}
-            with plates(unit=batch.shape[0]):
-                u = pyro.sample("u", self.latent.distribution(self.prior, batch.elapsed))
-                with plates(time=batch.shape[1]):
-                    u = self.latent.by_row(u)
-                    return self.row(batch, u, theta, assignment or self.propensity).batch.outcome
+            return self.units(batch, theta, assignment or self.propensity)
+
+    def units(self, batch: Batch, theta: Theta, assignment: Assignment) -> Tensor:
+        """Each unit's u, and its rows."""
+        with plates(unit=batch.shape[0]):
+            u = pyro.sample("u", self.latent.distribution(self.prior, batch.elapsed))
+            with plates(time=batch.shape[1]):
+                return self.row(batch, self.latent.by_row(u), theta, assignment).batch.outcome
 
     def row(
         self, now: Batch, u: Tensor, theta: Theta, assignment: Assignment, past: Row | None = None

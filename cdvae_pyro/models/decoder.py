@@ -134,8 +134,8 @@ class Decoded:
 
     def contrasts(self, treatment: Tensor) -> list[Tensor]:
         """What each effect is multiplied by."""
-        basis = self.basis(treatment).unbind(-1)
-        return [phi - centre for phi, centre in zip(basis, self.centre, strict=True)]
+        basis = self.basis(treatment)
+        return [basis[..., k] - centre for k, centre in enumerate(self.centre)]
 
     def sum(self, treatment: Tensor, parts: list[Tensor]) -> Tensor:
         """Add up some quantity of the baseline and of each effect, under these treatments."""
@@ -160,7 +160,7 @@ class Decoded:
         designs = self.designs()
         layers = self.layer.split([design.shape[-1] for design in designs], -1)
         return [
-            (design.flatten(1, 2) @ layer[..., None]).view(design.shape[:-1])
+            (layer[:, None] @ design.flatten(1, 2).mT).view(design.shape[:-1])
             if design.dim() == 4 and len(design) > 1  # Each draw has simulated rows of its own.
             else (design.view(design.shape[-3:]) @ layer.T).permute(2, 0, 1)
             for design, layer in zip(designs, layers, strict=True)

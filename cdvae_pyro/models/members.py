@@ -11,7 +11,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def _copies(template: M, members: int, sizes: tuple[int, ...]) -> list[M]:
-    copies: list[Any] = [copy.deepcopy(template).float() for _ in range(members)]
+    copies: list[Any] = [copy.deepcopy(template) for _ in range(members)]
     for module in copies if sizes else ():
         module.build(*sizes)
     return copies
@@ -29,7 +29,7 @@ def stacked(template: M, members: int, *sizes: int) -> M:
         )
         for versions in zip(*(module.parameters() for module in copies), strict=True)
     }
-    return copy.deepcopy(copies[0], memo)
+    return copy.deepcopy(copies[0], memo).float()
 
 
 class PerMember(nn.ModuleList):

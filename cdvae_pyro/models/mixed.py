@@ -49,7 +49,7 @@ class MixedDecoder(Decoder):
             return torch.einsum("...ntf,...f->...nt", design, weights[..., 0, 0, :])
 
         plan = self.plan
-        designs = [self.spread * batch.inputs[..., list(t)] for t in (plan.baseline, plan.effect)]
+        designs = [self.spread * batch.read(reads) for reads in (plan.baseline, plan.effect)]
         level = linear(designs[0], theta["baseline"])
         factor = self.cholesky(theta["scale"], theta["correlation"])
         start_loading, start_noise = theta["start"].unbind(-1)
@@ -63,7 +63,7 @@ class MixedDecoder(Decoder):
         random_level = multiple.expand_as(level)[..., None] * factor[..., 0, :]
         parts = [torch.cat([(batch.anchor + level)[..., None], random_level, *further], -1)]
 
-        slopes, factors = batch.inputs[..., list(plan.random)], factor[..., 0, 0, 1:, :]
+        slopes, factors = batch.read(plan.random), factor[..., 0, 0, 1:, :]
         for fixed, random in zip(
             theta["effect"].chunk(self.effects, -1), factors.chunk(self.effects, -2), strict=True
         ):

@@ -62,7 +62,7 @@ class NetworkDecoder(Decoder):
             constants[..., 1 : 1 + self.linear_dim].normal_(std=0.2)
 
     def forward(self, batch: Batch, theta: Theta, state: Tensor | None) -> Decoded:
-        inputs = self.representation.read(batch)
+        inputs = batch.read(self.representation.reads)
         hidden, state = self.representation(inputs, state)
         baseline, *effects = (self.skip(inputs) + self.readout(hidden)).split(self.outputs, -1)
         bumps = self.curves.basis(batch.inputs)

@@ -23,13 +23,6 @@ class Representation(nn.Module):
         self.families = [inputs.sources[i][0].family for i in plan.reads]
         self.register_buffer("reads", torch.tensor(plan.reads), persistent=False)
 
-    def read(self, batch: Batch) -> Tensor:
-        """Its own inputs, ``(..., unit, time, input)``."""
-        if len(self.reads) == batch.inputs.shape[-1]:
-            return batch.inputs
-        chosen = batch.inputs.flatten(0, -2).index_select(1, self.reads)
-        return chosen.unflatten(0, batch.inputs.shape[:-1])
-
     def state_after(self, batch: Batch) -> Tensor | None:
         """The state after each unit's last row, wherever the padding begins."""
         return None
@@ -71,7 +64,7 @@ class Recurrence(Representation):
         return torch.cat(outputs).unflatten(0, (-1, inputs.shape[-3])), torch.stack(states, 2)
 
     def state_after(self, batch: Batch) -> Tensor:
-        inputs = self.read(batch).clamp(-self.bound, self.bound)
+        inputs = batch.read(self.reads).clamp(-self.bound, self.bound)
         packed = pack_padded_sequence(inputs, batch.present.sum(1).cpu(), True, False)
         return torch.stack([torch.cat(cell(packed)[1]).transpose(0, 1) for cell in self.cells], 2)
 

@@ -128,11 +128,11 @@ class Transition:
         """A row's history, its outcome's surprise, and its treatment times each covariate."""
         treatment, outcome = encoding.treatment, encoding.outcome
         contrast = treatment.basis(row.treatment) - torch.tensor(treatment.centre)
+        contrast = contrast * row.assigned[..., None]
         signal = outcome.signal(row.outcome, row.extra) + outcome.link.offset(row.extra)
         surprise = torch.where(row.observed, (signal - row.anchor) / outcome.spread, 0)
-        interacting = row.inputs[..., list(self.interacting)] * row.assigned[..., None]
-        products = (contrast[..., None] * interacting[..., None, :]).flatten(-2)
-        return torch.cat([row.inputs[..., list(self.reads)], surprise[..., None], products], -1)
+        products = (contrast[..., None] * row.read(self.interacting)[..., None, :]).flatten(-2)
+        return torch.cat([row.read(self.reads), surprise[..., None], products], -1)
 
     def draw_weights(self, draws: int) -> Tensor:
         """Draws of the weights, ``(draw, term, changing)``, from a site of standard noise."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,18 +38,17 @@ class Drawn:
     def run(self, *handlers: Messenger, fill: bool = False) -> Row:
         """Run the recorded rows under handlers; see :meth:`run_on`."""
         with isolated(*self.key), self.member.model.sharing(self.batch, self.decoded):
-            return self.run_on(self.batch, self.latent, None, *handlers, fill=fill)
+            draws = plates(draw=len(self.latent))
+            return self.run_on(self.batch, self.latent, None, *handlers, draws, fill=fill)
 
     def run_on(
-        self, rows: Batch, latent: Tensor, past: Row | None, *handlers: Messenger, fill: bool
+        self, rows: Batch, latent: Tensor, past: Row | None, *handlers: Any, fill: bool
     ) -> Row:
         """Run any rows under handlers. With ``fill``, the propensity draws the blank treatments."""
         model, fill = self.member.model, fill and bool((rows.assigned != rows.present).any())
-        sizes = dict(zip(("draw", "unit", "time"), (len(latent), *rows.shape), strict=True))
         with ExitStack() as stack:
-            for handler in (*handlers, *[Redraw(w=where_blank)] * fill):
+            for handler in (*[Redraw(w=where_blank)] * fill, *handlers):
                 stack.enter_context(handler)
-            stack.enter_context(plates(**sizes))
             assignment = model.propensity if fill else as_recorded
             return model.row(rows, latent, self.theta, assignment, past)
 

@@ -17,22 +17,22 @@ def trajectories(drawn: Drawn, records: Records) -> Tensor:
     A blank treatment is drawn from the propensity. A blank outcome is simulated too, but stays out
     of later histories as it did in the data.
     """
-    encoding, draws, outcomes = records.encoding, len(drawn.latent), []
+    encoding, (draws, units), outcomes = records.encoding, drawn.latent.shape[:2], []
+    rows, present = records.rows(drawn.units)
 
-    def column(field: Tensor, t: int) -> Tensor:
-        return field[:, t, None].expand(draws, -1, 1, *field.shape[2:])
+    def spread(values: Tensor) -> Tensor:
+        return values.expand(draws, *values.shape)
 
-    history = records.history(records.rows(drawn.units)[0][:, :1]).map(lambda x: column(x, 0))
-    latent, row = drawn.latent.expand(-1, *drawn.batch.shape, -1), None
+    real, history, row = drawn.batch, records.history(rows[:, :1]).map(spread), None
+    happened = records.treatment[rows], records.outcome[rows], real.extra, real.period, present
+    given = map(spread, (real.covariates, real.elapsed, real.trend, *happened))
+    latent = drawn.latent.expand(draws, units, real.shape[1], -1)
+    columns = zip(*(values.split(1, 2) for values in (latent, *given)), strict=True)
     with isolated(*drawn.key):
-        for t in range(drawn.batch.shape[1]):
-            real = drawn.batch.map(lambda field, t=t: column(field, t))  # type: ignore[misc]
+        for u, x, elapsed, trend, *rest in columns:
             if row is not None:
-                history = encoding.advance(history, row.batch, real.elapsed, real.trend)
-            history = replace(history, covariates=real.covariates)
-            w = real.treatment.where(real.assigned, torch.nan)
-            y = real.outcome.where(real.recorded, torch.nan)
-            now = encoding.batch(history, w, y, real.extra, real.period, real.present)
-            row = drawn.run_on(now, latent[:, :, t, None], row, Redraw(y=afresh), fill=True)
+                history = encoding.advance(history, row.batch, elapsed, trend)
+            now = encoding.batch(replace(history, covariates=x), *rest)
+            row = drawn.run_on(now, u, row, Redraw(y=afresh), fill=True)
             outcomes.append(row.batch.outcome)
     return torch.cat(outcomes, -1)

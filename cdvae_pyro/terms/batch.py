@@ -61,6 +61,14 @@ class Batch:
         """The number of units and of periods."""
         return self.present.shape[-2:]
 
+    def read(self, positions: Tensor | tuple[int, ...]) -> Tensor:
+        """The inputs at these positions, which increase, ``(..., unit, time, position)``."""
+        if len(positions) == self.inputs.shape[-1]:
+            return self.inputs
+        index = torch.as_tensor(positions, device=self.inputs.device)
+        chosen = self.inputs.flatten(0, -2).index_select(1, index)
+        return chosen.unflatten(0, self.inputs.shape[:-1])
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply one function, such as indexing the leading dimensions, to every field."""
         return Batch(*map(function, vars(self).values()))

@@ -115,3 +115,16 @@ def test_the_callers_torch_settings_change_nothing(estimator, frame, as_panel, f
     finally:
         torch.set_default_dtype(torch.float32)
     pd.testing.assert_frame_equal(usual, theirs)
+
+
+@pytest.mark.parametrize("estimator", [cp.CDVAE(guide="recurrent"), cp.MixedEffects()], ids=repr)
+@pytest.mark.parametrize("name", ["treatment lag 1", "outcome lag 1", "no earlier outcome"])
+def test_a_covariates_name_changes_nothing(estimator, name, frame, as_panel, sketch):
+    def answers(label):
+        panel = as_panel(frame.head(240).rename(columns={"x": label}), covariates=[label])
+        fit = sketch(estimator, panel)
+        return fit.ite(panel, draws=5).summary(), fit.diagnose(panel).balance.index[0]
+
+    (usual, _), (named, label) = answers("x"), answers(name)
+    pd.testing.assert_frame_equal(named, usual)
+    assert label == name

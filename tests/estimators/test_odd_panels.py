@@ -1,4 +1,4 @@
-"""Generated small panels give finite answers or one of the library's own errors."""
+"""Generated small panels give finite answers, and are refused only if they cannot be fitted."""
 
 from contextlib import suppress
 
@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cdvae_pyro as cp
 from cdvae_pyro.likelihoods import LIKELIHOODS
+from cdvae_pyro.panel.units import hash_ids
 
 TIMES = {
     "whole": lambda t: 1990 + t,
@@ -77,6 +78,16 @@ def answers(fit, frame):
             yield [number for finding in fit.diagnose(rows) for number in finding.numbers.values()]
 
 
+def plainly_fittable(frame, covariates, members):
+    """Whether a table has what any fit needs, judged without the checks that would refuse it."""
+    complete = frame.dropna(subset=["treatment", "outcome"])
+    varied = (complete[["treatment", "outcome"]].nunique() > 1).all()
+    if not varied or not frame[covariates].notna().any().all():
+        return False
+    folds = set(hash_ids(pd.Index(complete.unit.unique())) % (members if members > 1 else 5))
+    return len(folds) > 1 and (members > 1 or 0 in folds)
+
+
 @settings(
     max_examples=50,
     derandomize=True,
@@ -118,6 +129,7 @@ def test_odd_panels_give_finite_answers_or_a_clear_error(
         with few_steps():
             fit = estimator.fit(as_panel(frame, covariates=covariates))
     except cp.PanelError:
+        assert not plainly_fittable(frame, covariates, estimator.members)
         return
     for number, answer in enumerate(answers(fit, frame)):
         assert np.isfinite(np.asarray(answer, dtype=float)).all(), f"answer {number}"

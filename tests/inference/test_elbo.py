@@ -80,6 +80,11 @@ def test_beta_spares_the_sites_that_are_not_named():
     assert_close(spared, Toy().under(Trace_ELBO()))
 
 
+def test_the_weights_spare_the_observed_sites_that_are_not_named():
+    spared = Toy().under(cp.WeightedTraceELBO(ALPHA, weighted=["other"], share=2.0))
+    assert_close(spared, Toy().under(cp.WeightedTraceELBO(share=2.0)))
+
+
 def test_callables_are_asked_and_weights_get_no_gradient():
     toy = Toy()
     elbo = cp.WeightedTraceELBO(lambda y: y.abs() * toy.bias, lambda: 0.4)

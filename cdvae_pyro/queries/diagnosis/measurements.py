@@ -1,7 +1,7 @@
 """The held-out quantities that a diagnosis is made from."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -96,12 +96,14 @@ def balanced_inputs(encoding: Encoding) -> dict[int, str]:
 
 def _rank(part: HeldOut, *key: int) -> Tensor:
     """Each outcome's rank among its predictions, from 0 to 1; uniform if they are calibrated."""
-    batch, outcome = part.batch, part.batch.outcome
+    outcome, arm = part.batch.outcome, part.decoded.observed
     with seeded(*key):
-        noise = torch.randn(len(outcome), part.member.guide.noise_size(batch.shape[1]), RANK_DRAWS)
-        jitter = torch.rand(outcome.shape)
-    latent = part.past.sample(noise, torch.zeros(1, *batch.shape))
-    drawn = Drawn(part.member, part.units, batch, {}, part.decoded, latent, (*key, 0))
+        noise, jitter = torch.randn(RANK_DRAWS, *outcome.shape, 1), torch.rand(outcome.shape)
+    # Given the past, all of u acts on a row as one normal number, which is far quicker to draw.
+    mean, variance = part.moments(arm)
+    baseline = torch.stack([mean, variance.sqrt(), *arm.predictors.values()], -1)
+    decoded = replace(part.decoded, parts=(baseline,), centre=(), curve=None)
+    drawn = Drawn(part.member, part.units, part.batch, {}, decoded, noise, (*key, 0))
     simulated = drawn.replicates()
     below, tied = (simulated < outcome).sum(0), (simulated == outcome).sum(0)
     return (below + jitter * (tied + 1)) / (RANK_DRAWS + 1)
