@@ -194,22 +194,34 @@ def test_the_file_holds_no_single_rows_value(tmp_path):
     frame["income"] = np.repeat(rng.lognormal(10, 2, 100), 5)
     frame["dose"] = np.where(frame.index == 7, 7.3137, rng.choice([1, 2, 4], len(frame)))
     frame["rare"] = np.where(frame.index == 11, 81.234, np.nan)
+    frame["own"] = np.where(frame.unit == 3, 87654.321, np.nan)
+    frame["once"] = np.where(frame.index == 13, 54321.987, 0)
     frame.loc[3, "outcome"] = 999.25
     roles = {role: role for role in ("unit", "time", "treatment", "outcome")}
-    panel = cp.Panel(frame, **roles, covariates=["x1", "income", "dose", "rare"])
+    panel = cp.Panel(frame, **roles, covariates=["x1", "income", "dose", "rare", "own", "once"])
     fit = cp.CDVAE("student_t", 2).fit(panel)
     fit.save(tmp_path / "fit")
 
     records, inputs = fit.records(panel), fit.encoding.inputs
     assert fit.encoding.outcome.lag_range and inputs.positions(NormalScores)
     gaps = frame.groupby("unit").time.diff().dropna()
-    as_typed = np.concatenate([frame.time, gaps, frame.income, frame.outcome, [7.3137, 81.234]])
+    as_typed = np.concatenate(
+        [frame.time, gaps, frame.income, frame.outcome, frame.own, [7.3137, 81.234]]
+    )
     assert not np.isclose(numbers_in(tmp_path / "fit")[:, None], as_typed, 1e-12, 0).any()
     # The same in the model's units, among the numbers that describe the data.
     knots = next(term.knots for term in inputs.terms if isinstance(term, NormalScores))
     assert not np.isin(knots[0], records.covariates[:, 1]).any()
     assert not np.isin(fit.encoding.outcome.lag_range, records.outcome).any()
     assert (fit.support.reach % 1 == 0).all()
+    (mean,), (sd,) = fit.encoding.covariates[-1].centre, fit.encoding.covariates[-1].scale
+    assert (mean**2 + sd**2) / mean != pytest.approx(54321.987, rel=0.01)
+
+
+def test_whole_numbered_times_of_single_units_share_their_periods(as_panel):
+    frame = cp.simulate.mixed_linear(50, 6).frame.assign(time=lambda f: f.time + 7 * f.unit)
+    fit = cp.MixedEffects(members=1).fit(as_panel(frame))
+    assert np.median(np.bincount(fit.records(frame).period)) >= 5
 
 
 def test_a_file_outside_the_schema_is_refused_with_the_place(path):

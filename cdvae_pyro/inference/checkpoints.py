@@ -15,15 +15,13 @@ from cdvae_pyro.atomic import written_whole
 from cdvae_pyro.errors import StorageError
 from cdvae_pyro.inference.stopping import Plateau
 from cdvae_pyro.inference.training import Trainer
+from cdvae_pyro.models.members import tensors
 
 
 class Checkpoint:
     """A file that holds one trainer's state. It is never read by, or replaced for, another fit.
 
-    Parameters
-    ----------
-    settings
-        Describes whatever else the fit depends on, besides its data and its seed.
+    ``settings`` describes whatever else the fit depends on, besides its data and its seed.
     """
 
     def __init__(self, path: str | os.PathLike[str], trainer: Trainer, settings: str) -> None:
@@ -48,7 +46,7 @@ class Checkpoint:
             state = safetensors.torch.load_file(self.path)
             self.trainer.log = state.pop("log").tolist()
             self.trainer.plateau = Plateau(**json.loads(header["plateau"]))
-            for name, tensor in self._tensors().items():
+            for name, tensor in tensors(self.trainer).items():
                 tensor.detach().copy_(state[name])
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise StorageError(
@@ -60,11 +58,10 @@ class Checkpoint:
         trainer = self.trainer
         if trainer.ranks.rank:
             return
-        state = {name: value.detach().cpu().clone() for name, value in self._tensors().items()}
+        state = {
+            name: value.detach().cpu().clone() for name, value in tensors(self.trainer).items()
+        }
         state["log"] = torch.tensor(trainer.log, dtype=torch.float64)
         header = {"fingerprint": self.fingerprint, "plateau": json.dumps(asdict(trainer.plateau))}
         with written_whole(self.path) as file:
             file.write(safetensors.torch.save(state, header))
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return dict([*self.trainer.named_parameters(), *self.trainer.named_buffers()])

@@ -17,7 +17,7 @@ from cdvae_pyro.models.assignment import Propensity
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.heads import Heads
 from cdvae_pyro.models.latent import Latent, Static
-from cdvae_pyro.models.members import member_view, stacked
+from cdvae_pyro.models.members import member_view, stacked, tensors
 from cdvae_pyro.models.mixed import MixedDecoder
 from cdvae_pyro.models.network import NetworkDecoder
 from cdvae_pyro.models.priors import Prior, StandardNormal
@@ -48,8 +48,8 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     def take(self, other: Ensemble, *, propensity: bool) -> None:
         """Copy either the propensity or all the rest, since the two peak at different times."""
-        theirs = dict([*other.named_parameters(), *other.named_buffers()])
-        for name, tensor in [*self.named_parameters(), *self.named_buffers()]:
+        theirs = tensors(other)
+        for name, tensor in tensors(self).items():
             if name.startswith("model.propensity.") == propensity:
                 tensor.copy_(theirs[name])
 

@@ -13,12 +13,7 @@ MOST_KEPT = 50_000_000
 class Minibatches:
     """Draws units with replacement from one length bucket, so that no batch is mostly padding.
 
-    Parameters
-    ----------
-    cells
-        About how many padded cells a batch holds.
-    least
-        The fewest units in a batch.
+    A batch holds about ``cells`` padded cells, and at ``least`` that many units.
     """
 
     def __init__(self, records: Records, cells: int, least: int) -> None:

@@ -23,6 +23,8 @@ from cdvae_pyro.terms import Batch, Records
 
 WARMUP, SAMPLES = 150, 400
 MOST_ROWS = 100_000
+#: The prior scale of a likelihood's own parameters.
+PARAMETER_SCALE = 2.0
 
 
 class LogJoint(nn.Module):
@@ -36,7 +38,7 @@ class LogJoint(nn.Module):
     def __init__(self, model: Model, batches: list[Batch], untrained: Model) -> None:
         super().__init__()
         self.model, self.batches = model, batches
-        self.priors = model.decoder.priors() | untrained.parameter_priors()
+        self.priors = model.decoder.priors() | untrained.parameter_priors(PARAMETER_SCALE)
         # Each row's message about η, fixed at the variational fit's; None where it is exact.
         self.expansions: list[Messages | None] = []
         #: How many coordinates each batch's u takes.

@@ -22,9 +22,6 @@ from cdvae_pyro.models.priors import Prior
 from cdvae_pyro.models.transition import NextCovariates, Transition
 from cdvae_pyro.terms import Batch, Encoding
 
-#: The prior scale of a likelihood's own parameters, about the values they start from.
-PARAMETER_SCALE = 2.0
-
 
 class Model(nn.Module):
     """Covariates, treatments and outcomes, given adjustment variables that nobody measured.
@@ -115,10 +112,11 @@ class Model(nn.Module):
         finally:
             self._shared = None
 
-    def parameter_priors(self) -> dict[str, TorchDistribution]:
-        """By name, the prior of each parameter that is no site, about its untrained value."""
+    def parameter_priors(self, scale: float) -> dict[str, TorchDistribution]:
+        """By name, the prior of each parameter that is no site. A likelihood's own have this
+        ``scale`` about their untrained values."""
         own = self.likelihood.named_parameters("likelihood")
-        priors = {name: Normal(value.detach(), PARAMETER_SCALE) for name, value in own}
+        priors = {name: Normal(value.detach(), scale) for name, value in own}
         return priors | {f"decoder.{k}": p for k, p in self.decoder.weight_priors().items()}
 
 

@@ -69,7 +69,7 @@ class Dense(nn.Module):
             outputs = (weight.flatten(0, 1) @ columns).unflatten(0, weight.shape[:2])
         else:
             outputs = weight @ columns
-        return outputs.mT.unflatten(1, inputs.shape[-3:-1])
+        return outputs.mT.unflatten(-2, inputs.shape[-3:-1])
 
 
 class Column(NamedTuple):

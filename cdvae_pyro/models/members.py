@@ -41,6 +41,11 @@ class PerMember(nn.ModuleList):
         return cls(_copies(template, members, sizes))
 
 
+def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and all its buffers, saved or not."""
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
 def member_view(module: M, member: int, shared: Iterable[object]) -> M:
     """The module as one member sees it. Tensors, and the ``shared`` objects, are not copied."""
     memo: dict[int, Any] = {id(value): value for value in shared}

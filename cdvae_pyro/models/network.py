@@ -22,12 +22,7 @@ class NetworkDecoder(Decoder):
     the rest shrunk away this is a mixed-effects model, which is what it falls back to when data are
     few. Outputs are corrections to the batch's ``anchor``, in units of its ``spread``.
 
-    Parameters
-    ----------
-    predictors
-        The names of the likelihood's further predictors.
-    heads
-        Heads that are not linear in u, or None for linear ones.
+    ``predictors`` names the likelihood's further ones. Without ``heads``, η is linear in u.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Networks that sum up a row's history."""
 
 import torch
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 from torch.nn.functional import silu
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -54,14 +55,15 @@ class Recurrence(Representation):
         self.cells = PerMember(cells)
 
     def forward(self, inputs: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        sequences = inputs.clamp(-self.bound, self.bound).flatten(0, -3)  # Draws count as units.
-        outputs, states = [], []
-        for member, cell in enumerate(self.cells):
+        inputs, outputs, states = inputs.clamp(-self.bound, self.bound), [], []
+        # Each member may have rows of its own, and draws count as further units.
+        shape = broadcast_shape(inputs.shape, (len(self.cells), 1, 1, 1))
+        for member, rows in enumerate(inputs.expand(shape).chunk(len(self.cells), -4)):
             start = None if state is None else tuple(state[:, :, member, None].permute(1, 2, 0, 3))
-            output, end = cell(sequences, start)
-            outputs.append(output)
+            output, end = self.cells[member](rows.flatten(0, -3), start)
+            outputs.append(output.unflatten(0, rows.shape[:-2]))
             states.append(torch.cat(end).transpose(0, 1))
-        return torch.cat(outputs).unflatten(0, (-1, inputs.shape[-3])), torch.stack(states, 2)
+        return torch.cat(outputs, -4), torch.stack(states, 2)
 
     def state_after(self, batch: Batch) -> Tensor:
         inputs = batch.read(self.reads).clamp(-self.bound, self.bound)

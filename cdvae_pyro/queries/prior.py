@@ -25,8 +25,9 @@ def prior_chunks(
     with isolated(seed):
         ensemble = blueprint.build(draws)
         model = ensemble.model
-        weights = {name: pyro.sample(name, p) for name, p in model.parameter_priors().items()}
-        model.load_state_dict(weights, strict=False)
+        # Narrow for the likelihood, whose parameters may be logs that a draw then exponentiates.
+        priors = model.parameter_priors(scale=0.5).items()
+        model.load_state_dict({name: pyro.sample(name, p) for name, p in priors}, strict=False)
         shared = model.decoder.priors().items()
         theta = {name: pyro.sample(name, p.expand((draws, 1, 1))) for name, p in shared}
     for index, chunk in enumerate(records.chunks(max(CHUNK_VALUES // draws, 1), units)):

@@ -6,11 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 from numpy.random import Generator
-
-
-def sigmoid(log_odds: np.ndarray) -> np.ndarray:
-    """The logistic function, exact at ±∞."""
-    return 0.5 + 0.5 * np.tanh(0.5 * log_odds)
+from scipy.special import expit
 
 
 class Family(ABC):
@@ -73,7 +69,7 @@ class Bernoulli(Family):
     name = "bernoulli"
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
-        return sigmoid(eta)
+        return expit(eta)
 
     def sample(self, eta: np.ndarray, rng: Generator) -> np.ndarray:
         return (rng.random(eta.shape) < self.mean(eta)).astype(float)

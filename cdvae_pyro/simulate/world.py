@@ -14,8 +14,9 @@ from typing import ClassVar
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import expit
 
-from cdvae_pyro.simulate.families import Family, sigmoid
+from cdvae_pyro.simulate.families import Family
 
 #: The most periods that any world looks back at covariates.
 MEMORY = 10
@@ -109,7 +110,7 @@ class World(ABC):
         u = self.drift(u, rng)
         x = self.covariates(past, shape, rng)
         if treatment is None:
-            treatment = rng.random(shape) < sigmoid(self.log_odds(past, x, u))
+            treatment = rng.random(shape) < expit(self.log_odds(past, x, u))
         w = treatment.astype(float)
         base, lift = self.predictor(past, x, u)
         noise0, noise1 = self.arm_noise(past, u, rng)

@@ -38,7 +38,8 @@ class Calendar:
         if np.count_nonzero(gaps == step) < FEWEST_HOLDERS:
             step = float(f"{step:.2g}")
         times, holders = np.unique(panel.clock, return_counts=True)
-        rare, width = holders < FEWEST_HOLDERS, max(step, np.ptp(times) / MOST_PERIODS)
+        cells = min(MOST_PERIODS, len(panel) / FEWEST_HOLDERS**2)  # so that each holds several rows
+        rare, width = holders < FEWEST_HOLDERS, max(step, np.ptp(times) / cells)
         chosen = np.arange(MOST_PERIODS) * len(times) // MOST_PERIODS
         # A unit's own time stands in a cell of a regular grid, which opens before it.
         openings = np.where(rare, blurred(times - width / 2, width), times)[chosen]

@@ -64,8 +64,8 @@ class Covariate:
             scale = [known.std(dtype=np.float64) if known.min() < known.max() else 1.0]
             if ((known == 0) | (known == 1)).all():
                 scale = [max(scale[0], SMALLEST_INDICATOR_SCALE)]
-            elif len(known) < FEWEST_HOLDERS:
-                scale = [blurred(scale[0], scale[0])]  # The mean of so few would give them away.
+            elif _holders(known, panel.unit_of_row[~blank]) < min(FEWEST_HOLDERS, panel.n_units):
+                scale = [blurred(scale[0], scale[0])]  # Exact moments would give their values away.
                 centre = [blurred(centre[0], max(scale[0], abs(centre[0]) / 8))]
         else:
             centre = list(np.bincount(known.astype(int), minlength=len(levels))[1:] / known.size)
@@ -119,6 +119,12 @@ class Covariate:
         values = values.astype(np.float64)[..., None]
         raw = values if self.levels is None else values == np.arange(1, len(self.levels))
         return np.where(np.isnan(values), 0, self.scaled(torch.from_numpy(raw).double()).numpy())
+
+
+def _holders(values: np.ndarray, units: np.ndarray) -> int:
+    """How many units have anything but the usual value."""
+    others = units[values != np.median(values[:: len(values) // 1000 + 1])]
+    return np.count_nonzero(np.diff(others)) + 1
 
 
 def _has_numbered_levels(column: pd.Series) -> bool:

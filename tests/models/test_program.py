@@ -101,6 +101,20 @@ def test_the_joint_draws_covariates_and_treatments_as_the_data_have_them(cdvae_f
     assert follows == pytest.approx(linear.frame.x1.corr(linear.frame.treatment), abs=0.08)
 
 
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_predictive_redraws_every_site_of_the_joint(name, parallel, sketch, family_frame, as_panel):
+    panel = as_panel(family_frame(ESTIMATORS[name].likelihood))
+    fit = sketch(replace(ESTIMATORS[name], members=2), panel)
+    model = poutine.uncondition(fit.model.joint)
+    with seeded(0):
+        drawn = Predictive(model, guide=fit.guide, num_samples=9, parallel=parallel)(
+            fit.batch(panel)
+        )
+    for site in ("x", "w", "y"):
+        assert drawn[site].shape[:4] == (9, 2, 30, 8) and drawn[site].std(0).mean() > 0.1
+
+
 def test_do_on_x_is_the_row_with_that_covariate(case):
     fit, panel = case
     batch, last = fit.batch(panel), ~panel.frame.unit.duplicated(keep="last")
