@@ -62,7 +62,7 @@ class Arm:
 
     def eta(self, latent: Tensor) -> Tensor:
         """η for ``(..., unit, time or 1, latent)`` values of u."""
-        eta = self.offset + inner(self.loadings, latent)
+        eta = inner(self.loadings, latent).add_(self.offset)
         return eta if self.curve is None else eta + self.curve(latent)
 
     def linearised(self) -> Arm:
@@ -119,7 +119,7 @@ class Decoded:
             eta = total([arm.eta(latent) for arm in arms])
             eta = eta if self.curve is None else eta + self.curve(self.basis(treatment), latent)
             predictors = {n: total([arm.predictors[n] for arm in arms]) for n in self.names}
-        return eta if self.layer is None else eta + self.departure(treatment), predictors
+        return eta if self.layer is None else self.departure(treatment).add_(eta), predictors
 
     def arm(self, treatment: Tensor | float) -> Arm:
         """The predictor at the last layer's estimate, under one treatment or one for each row."""

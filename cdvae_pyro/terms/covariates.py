@@ -124,7 +124,7 @@ class Covariate:
 def _holders(values: np.ndarray, units: np.ndarray) -> int:
     """How many units have anything but the usual value."""
     others = units[values != np.median(values[:: len(values) // 1000 + 1])]
-    return np.count_nonzero(np.diff(others)) + 1
+    return int(np.count_nonzero(np.diff(others))) + 1
 
 
 def _has_numbered_levels(column: pd.Series) -> bool:
