@@ -256,7 +256,7 @@ def test_exposure_multiplies_the_rate(family_frame, as_panel):
     with pytest.raises(cp.PanelError, match="exposure='weeks'"):
         fit.ite(as_panel(frame))
     with pytest.raises(cp.PanelError, match="applies only to counts"):
-        cp.CDVAE().fit(as_panel(frame, exposure="weeks"))
+        cp.CDVAE("normal").fit(as_panel(frame, exposure="weeks"))
 
 
 @pytest.mark.parametrize("model", [cp.CDVAE, cp.MixedEffects])

@@ -102,7 +102,7 @@ def test_ranked_effects_averages_supported_rows_only(fit, panel, effects):
 
 def test_ranked_effects_names_few_units_and_marks_those_without_support(fit, panel):
     class Nowhere:
-        def by_row(self, records, propensity):
+        def by_row(self, records, propensity, units):
             return np.zeros((len(records.panel), 2), bool)
 
     few = panel.select([UNIT, "0", "1"])

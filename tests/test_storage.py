@@ -311,7 +311,7 @@ def test_your_own_parts_are_passed_to_load(frame, tmp_path):
 
 
 def test_your_own_weighting_and_schedule_are_needed_only_to_train(frame, tmp_path):
-    estimator = cp.CDVAE(members=2, weighting=Rooted(), kl_schedule=lambda done: min(done, 1))
+    estimator = cp.CDVAE("normal", 2, weighting=Rooted(), kl_schedule=lambda done: min(done, 1))
     fit = fitted(estimator, frame)
     fit.save(tmp_path / "first")
     cp.load(tmp_path / "first").save(tmp_path / "second")

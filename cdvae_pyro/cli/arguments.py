@@ -78,10 +78,10 @@ def _fit(command: argparse.ArgumentParser) -> None:
     )
     model.add_argument(
         "--likelihood",
-        choices=LIKELIHOODS,
-        default="normal",
+        choices=("auto", *LIKELIHOODS),
+        default="auto",
         metavar="FAMILY",
-        help="%(choices)s; default: normal",
+        help="%(choices)s; default: auto, which goes by the outcome",
     )
     model.add_argument(
         "--latent",

@@ -1,16 +1,18 @@
 """The steps of a fit, which are the same for every model."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
 
 from cdvae_pyro.arguments import check_draws, check_seed, check_whole
 from cdvae_pyro.errors import PanelError, SettingError
+from cdvae_pyro.estimators.choice import suited_family
 from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.inference.checkpoints import Checkpoint
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble, Parts
@@ -18,15 +20,17 @@ from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.inference.training import Objective, Trainer
 from cdvae_pyro.likelihoods.base import Likelihood, check_family
-from cdvae_pyro.likelihoods.families import LIKELIHOODS
+from cdvae_pyro.likelihoods.families import LIKELIHOODS, Normal
 from cdvae_pyro.models.architecture import Architecture, Hidden, Linear, Logistic, Network, Reads
 from cdvae_pyro.models.transition import Transition
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
+from cdvae_pyro.queries.agreement import agree
 from cdvae_pyro.queries.diagnosis.checks import diagnose
 from cdvae_pyro.queries.diagnosis.findings import Run
 from cdvae_pyro.queries.drawn import Drawn, by_row
 from cdvae_pyro.queries.draws import Draws, row_labels
+from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.prior import prior_chunks
 from cdvae_pyro.queries.support import CommonSupport
 from cdvae_pyro.seeding import seeded
@@ -63,8 +67,10 @@ def latest_inputs(encoding: Encoding) -> Reads:
 class Estimator:
     """Settings that every model has, and how it is fitted."""
 
-    likelihood: str | Likelihood = "normal"
+    likelihood: str | Likelihood = "auto"
     members: int = 5
+    #: How many standard errors the mean of the effects may stray from the doubly robust average.
+    LEASH: ClassVar[float] = math.inf
 
     def __post_init__(self) -> None:
         check_whole("members", self.members, 1, MOST_MEMBERS)
@@ -72,8 +78,9 @@ class Estimator:
         self.objective()
 
     def family(self) -> Likelihood:
-        """The likelihood as an object."""
-        return resolve("likelihood", self.likelihood, LIKELIHOODS, Likelihood)
+        """The likelihood as an object. Until a panel settles it, ``"auto"`` is the normal."""
+        named: dict[str, type[Likelihood]] = {"auto": Normal, **LIKELIHOODS}
+        return resolve("likelihood", self.likelihood, named, Likelihood)
 
     def lags(self) -> int:
         """How many earlier outcomes a row's inputs hold."""
@@ -114,7 +121,7 @@ class Estimator:
             A file in which training keeps its state. If it exists, training resumes from it.
         """
         check_seed(seed)
-        records, place = self._records(panel), _device(device)
+        place, (self, records) = _device(device), self._settled(panel)
         blueprint = self._blueprint(records.encoding, Transition.learn(records))
         with seeded(seed):
             ensemble = blueprint.build(self.members)
@@ -132,7 +139,9 @@ class Estimator:
 
         for propensity in (False, True):
             ensemble.take(trainer.best, propensity=propensity)
-        support = CommonSupport.learn(records, ensemble.cpu().eval().model.propensity)
+        self._finish(ensemble.cpu().eval(), records)
+        support = CommonSupport.learn(records, ensemble.model.propensity)
+        roots = agree(Posterior(blueprint, ensemble, roots, support, None), records, self.LEASH)
         run = Run(int(seed), panel.n_units, len(panel), stopped)
         fit = Fit(self, blueprint, ensemble, roots, support, trainer.history(), run)
         found = diagnose(fit.posterior, records, SELF_CHECK_ROWS, seed, fit.history, stopped)
@@ -145,11 +154,11 @@ class Estimator:
         and step. Rows are all marked supported, since support is learned in a fit.
         """
         check_draws(draws, seed)
-        records = self._records(panel)
+        self, records = self._settled(panel)
         blueprint = self._blueprint(records.encoding, Transition.untrained(records.encoding))
         chunks = partial(prior_chunks, blueprint, records, draws, seed)
-        source = partial(by_row, records, chunks, Drawn.replicates, draws)
         name, every = f"{panel.columns.outcome} under the prior", np.ones(len(panel), bool)
+        source = partial(by_row, records, chunks, Drawn.replicates, draws, every)
         return Draws(name, row_labels(panel), every, draws, source, records.encoding.outcome.units)
 
     def __repr__(self) -> str:
@@ -157,7 +166,8 @@ class Estimator:
         shown = dict.fromkeys(["likelihood", *changed])
         return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
 
-    def _records(self, panel: Panel) -> Records:
+    def _settled(self, panel: Panel) -> tuple[Self, Records]:
+        """These settings with the likelihood chosen, and the panel as they read it."""
         if not isinstance(panel, Panel):
             raise PanelError(
                 f"Expected a Panel, not {type(panel).__name__}. Name the columns first: "
@@ -168,15 +178,20 @@ class Estimator:
                 f"Treatment {panel.columns.treatment!r} never varies among the rows that have an "
                 f"outcome {panel.columns.outcome!r}, so no effect can be learned."
             )
+        if self.likelihood == "auto":
+            self = replace(self, likelihood=suited_family(panel))
         if self.family().refuses_spikes:
             refuse_spikes(panel)
-        return Records.learn(panel, self.family().link, self.lags())
+        return self, Records.learn(panel, self.family().link, self.lags())
+
+    def _finish(self, ensemble: Ensemble, records: Records) -> None:
+        """Make any corrections that held-out units call for."""
 
     def _blueprint(self, encoding: Encoding, transition: Transition) -> Blueprint:
         every = tuple(range(len(encoding.inputs)))
         hidden = Hidden(every, INPUT_BOUND, widths=(PROPENSITY_WIDTH,), recurrent=False)
         propensity, reads = Logistic(hidden, *PROPENSITY_GAINS), latest_inputs(encoding)
-        architecture = Architecture(self.decoder(encoding), propensity, reads, INPUT_BOUND)
+        architecture = Architecture(self.decoder(encoding), propensity, reads, INPUT_BOUND, True)
         return Blueprint(encoding, architecture, transition, self.parts())
 
 

@@ -7,7 +7,8 @@ from cdvae_pyro.arguments import check_whole
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.estimators.base import INPUT_BOUND, Estimator, latest_inputs, resolve
 from cdvae_pyro.guides.encoder import Encoder, RecurrentEncoder
-from cdvae_pyro.inference.ensemble import Parts
+from cdvae_pyro.inference.confirmation import confirm
+from cdvae_pyro.inference.ensemble import Ensemble, Parts
 from cdvae_pyro.inference.schedules import SCHEDULES, Schedule
 from cdvae_pyro.inference.stopping import Pace
 from cdvae_pyro.inference.training import Objective
@@ -16,8 +17,8 @@ from cdvae_pyro.models.architecture import Bumps, Hidden, Network
 from cdvae_pyro.models.heads import Heads, MLPHeads
 from cdvae_pyro.models.latent import LATENTS, Latent
 from cdvae_pyro.models.priors import PRIORS, Prior, StandardNormal
-from cdvae_pyro.terms import Encoding
-from cdvae_pyro.terms.terms import RecordSoFar
+from cdvae_pyro.terms import Encoding, Records
+from cdvae_pyro.terms.terms import OutcomeLags, RecordSoFar, Sizes
 
 # None stands for what is built into the decoder and the model.
 HEADS: dict[str, Callable[[], Heads | None]] = {"linear": lambda: None, "mlp": MLPHeads}
@@ -30,7 +31,7 @@ GUIDES: dict[str, Callable[[], Encoder | None]] = {
 WIDTHS, RECURRENT_WIDTH = (32, 24), 32
 #: Each continuous input has a bump at each knot, unless there are more than MOST_CURVES of them.
 KNOTS, MOST_CURVES = (-1.6, -0.8, 0.0, 0.8, 1.6), 40
-NOISE_RANGE = 1.5
+NOISE_RANGE, EFFECT_BOUND = 1.5, 4.0
 
 PACE = Pace(annealing=160, cells=2000, learning_rate=0.02)
 #: Networks that must learn what the evidence guide computes need more and smaller steps.
@@ -47,7 +48,8 @@ class CDVAE(Estimator):
     ----------
     likelihood : str or Likelihood
         ``"normal"``, ``"student_t"``, ``"lognormal"``, ``"gamma"``, ``"bernoulli"``, ``"poisson"``,
-        ``"negative_binomial"`` or ``"zero_inflated_poisson"``.
+        ``"negative_binomial"`` or ``"zero_inflated_poisson"``. The default, ``"auto"``, chooses one
+        from the outcome, and the fit's ``estimator.likelihood`` says which.
     members : int
         How many models to train together, each holding out one fold of the units.
     latent_dim : int
@@ -76,6 +78,7 @@ class CDVAE(Estimator):
     heads: str | Heads = "linear"
     guide: str | Encoder = "evidence"
     outcome_lags: int | None = 2
+    LEASH = 0.75
 
     def __post_init__(self) -> None:
         check_whole("latent_dim", self.latent_dim, 0, 32)
@@ -109,9 +112,29 @@ class CDVAE(Estimator):
 
     def decoder(self, encoding: Encoding) -> Network:
         inputs = encoding.inputs
-        hidden = Hidden(tuple(inputs.other_than(RecordSoFar)), INPUT_BOUND, WIDTHS, recurrent=False)
+        # A guide that must learn collapses if the decoder gets there first, by any shortcut.
+        exact = self.parts().guide is None
+        withheld = (RecordSoFar,) if exact else (RecordSoFar, Sizes)
+        hidden = Hidden(tuple(inputs.other_than(*withheld)), INPUT_BOUND, WIDTHS, recurrent=False)
         if self.outcome_lags is None:
             hidden = Hidden(latest_inputs(encoding), INPUT_BOUND, (RECURRENT_WIDTH,), True)
         curved = inputs.continuous if len(inputs.continuous) <= MOST_CURVES else ()
         bumps = Bumps(curved, KNOTS, width=0.5, height=3)
-        return Network(self.latent_dim, hidden, bumps, encoding.treatment.centre, NOISE_RANGE)
+        # Sizes that stay within the noise's own range need no powers, which only add error there.
+        sizes = [i for i in inputs.positions(Sizes, column=0) if 3 * inputs.scale[i] > NOISE_RANGE]
+        return Network(
+            self.latent_dim,
+            hidden,
+            bumps,
+            encoding.treatment.centre,
+            NOISE_RANGE,
+            stretching=tuple(sizes),
+            steady=(0, *inputs.positions(OutcomeLags, column=0)) if exact else (0,),
+            following=tuple(range(len(encoding.treatment.centre))) if exact else (),
+            effect_bound=EFFECT_BOUND,
+            effect_start=0.1 if exact else 1.0,
+        )
+
+    def _finish(self, ensemble: Ensemble, records: Records) -> None:
+        if self.parts().heads is None and self.parts().guide is None:
+            confirm(ensemble, records)

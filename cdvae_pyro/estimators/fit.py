@@ -25,7 +25,7 @@ from cdvae_pyro.queries.averages import Target, average_table
 from cdvae_pyro.queries.coefficients import coefficient_table
 from cdvae_pyro.queries.diagnosis.checks import diagnose
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Run
-from cdvae_pyro.queries.drawn import Drawn, by_row
+from cdvae_pyro.queries.drawn import Drawn
 from cdvae_pyro.queries.draws import Draws, in_input_order, row_labels
 from cdvae_pyro.queries.latents import Latents
 from cdvae_pyro.queries.posterior import Posterior
@@ -110,6 +110,8 @@ class Fit:
         given : {"all", "past"}
             Infer u from the unit's whole record, to look back, or only from the rows before each,
             to decide. A row whose treatment and outcome are still blank gets an effect too.
+            Effects given the past come from the member that never trained on the unit, so a
+            ranking by them can be tested on the training panel.
         """
         columns = self.encoding.columns
         name = f"effect of {columns.treatment} on {columns.outcome}"
@@ -146,8 +148,9 @@ class Fit:
         real record. This shows faults in the dynamics that one-step predictions hide.
         """
         records = self.records(panel)
+        arm = records.panel.treatment
         name, quantity = self.encoding.columns.outcome, partial(trajectories, records=records)
-        return self._by_row(name, records, "all", draws, seed, quantity, records.panel.treatment)
+        return self._by_row(name, records, "all", draws, seed, quantity, arm, paths=True)
 
     def latents(self, panel: Any, draws: int = 400, seed: int = 0) -> Latents:
         """The posterior of u for each unit, in the axes of the first member."""
@@ -313,6 +316,7 @@ class Fit:
         seed: int,
         quantity: Callable[[Drawn], Tensor],
         arm: np.ndarray | None = None,
+        paths: bool = False,
     ) -> Draws:
         """Draws of an effect or, if each row's ``arm`` is given, of an outcome under it."""
         check_choice("given", given, ("all", "past"))
@@ -322,8 +326,8 @@ class Fit:
         if arm is not None:  # A blank treatment may be any.
             wanted = (arm[:, None] == self.encoding.treatment.values) | np.isnan(arm)[:, None]
             supported = (arms & wanted).any(1)
-        chunks = partial(self.posterior.chunks, records, given, draws, seed)
-        source, panel = partial(by_row, records, chunks, quantity, draws), records.panel
+        source = partial(self.posterior.by_row, records, given, draws, seed, quantity, paths)
+        panel = records.panel
         units = (0.0, self.encoding.outcome.scale) if arm is None else self.encoding.outcome.units
         supported = in_input_order(panel, supported)
         return Draws(name, row_labels(panel), supported, draws, source, units)

@@ -55,9 +55,14 @@ class EvidenceGuide(AmortisedGuide):
     def messages(self, batch: Batch, arm: Arm, passes: int) -> Messages:
         """Each row's message given the whole record, after this many Newton passes if need be."""
         evidence = Evidence.of(self.model.likelihood, batch, arm)
-        return evidence.exact() or evidence.fitted(
-            lambda messages: self._combine(batch, arm, messages).marginals(), passes
-        )
+
+        def marginals(messages: Messages) -> tuple[Tensor, Tensor]:
+            return self._combine(batch, arm, messages).marginals()
+
+        found = evidence.exact()
+        if found is None and passes < FINAL_PASSES:
+            found = evidence.reweighted(marginals, arm.loadings.square().sum(-1))
+        return found or evidence.fitted(marginals, passes)
 
     def _combine(
         self, batch: Batch, arm: Arm, messages: Messages

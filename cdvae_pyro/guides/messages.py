@@ -79,6 +79,27 @@ class Evidence:
         precision = conjugate[1] * self.observed
         return Messages(precision, precision * (conjugate[0] - self.offset))
 
+    def reweighted(self, marginals: Marginals, spread: Tensor) -> Messages | None:
+        """Rough messages for a scale mixture of normals, by one round of reweighting.
+
+        They cost a third of :meth:`fitted`, and serve in training. ``spread`` is the prior
+        variance of s, which at first explains its share of each error.
+        """
+        error = self.outcome - self.offset
+        if (peak := self.likelihood.precision(0 * error, **self.predictors)) is None:
+            return None
+
+        def after(squares: Tensor) -> Messages:
+            precision = self.likelihood.precision(squares, **self.predictors)
+            assert precision is not None
+            precision = precision * self.observed
+            return Messages(precision, precision * error)
+
+        with torch.no_grad():
+            mean, variance = marginals(after(error**2 / (1 + peak * spread)))
+            squares = ((error - mean) ** 2 + variance).float()
+        return after(squares)
+
     def log_density(self, s: Tensor) -> Tensor:
         """log p(y | s), for ``s`` with any further leading dimensions."""
         predictors = {name: value.double() for name, value in self.predictors.items()}

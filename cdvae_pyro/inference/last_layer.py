@@ -1,8 +1,6 @@
 """A Gaussian posterior over the last layer of the offsets, with u marginalised."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -11,34 +9,14 @@ from torch import Tensor
 from cdvae_pyro.guides.evidence import EvidenceGuide
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.inference.ranks import Ranks
-from cdvae_pyro.models.layers import FLAT_VARIANCE
 from cdvae_pyro.terms import Batch, Records
 
 #: About how many numbers a chunk's design holds.
 DESIGN_SIZE = 2_000_000
 #: A larger panel's posterior is that of a sample this size, which is already far narrower than u's.
 MOST_ROWS = 1_000_000
-#: Multiples of the learned prior variances among which held-out units choose.
-LOOSENESS = (1.0, 0.3, 0.1, 3.0, 10.0)
 #: The least prior variance of an effect's weight, as a share of its sampling variance, and a cap.
 UNDETECTED, LARGEST_UNDETECTED = 0.5, 0.01
-
-
-@dataclass(frozen=True)
-class Quadratic:
-    """A log-likelihood δ·gradient − δᵀ hessian δ / 2 for each member, in a step δ of the layer."""
-
-    hessian: Tensor
-    gradient: Tensor
-
-    @classmethod
-    def of(cls, gram: Tensor) -> Self:
-        """From the Gram matrix of the whitened design with the residual as its last column."""
-        return cls(gram[:, :-1, :-1], gram[:, :-1, -1])
-
-    def at(self, step: Tensor) -> float:
-        """The sum over the members."""
-        return float((step * (self.gradient - (self.hessian @ step[..., None])[..., 0] / 2)).sum())
 
 
 @torch.no_grad()
@@ -56,29 +34,20 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     learned = torch.cat([layer.learned[:, i] for layer, i in columns])
     sizes = [layer.weight.shape[1] for layer, _ in columns]
     in_effect = torch.arange(sum(sizes), device=learned.device) >= sum(sizes[: len(baseline)])
-    training, held_out = _quadratics(ensemble, records, weights, ranks)
-
-    def loosened(multiples: tuple[float, ...]) -> Tensor:
-        looser = variance * torch.where(in_effect, multiples[1], multiples[0])
-        return torch.where(learned, looser.clamp(max=FLAT_VARIANCE), variance).double()
-
-    def step_under(prior: Tensor) -> Tensor:
-        pull = (training.gradient - weights / prior)[..., None]
-        return torch.cholesky_solve(pull, _cholesky(training.hessian, prior))[..., 0]
-
-    candidates = map(loosened, itertools.product(LOOSENESS if learned.any() else (1.0,), repeat=2))
-    prior = max(candidates, key=lambda candidate: held_out.at(step_under(candidate)))
-    step = step_under(prior)
+    hessian, gradient = _quadratic(ensemble, records, weights, ranks)
+    prior = variance.double()
+    pull = (gradient - weights / prior)[..., None]
+    step = torch.cholesky_solve(pull, _cholesky(hessian, prior))[..., 0]
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
     if ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide):
         parts = (weights + step).split(sizes, -1)
         for (layer, output), part in zip(columns, parts, strict=True):
             layer.weight[..., output] = part
     # A weight that was shrunk away is not known to be 0, only to be too small to detect.
-    information = training.hessian.diagonal(dim1=-2, dim2=-1)
+    information = hessian.diagonal(dim1=-2, dim2=-1)
     undetected = (UNDETECTED / information).clamp(max=LARGEST_UNDETECTED)
     prior = torch.where(learned & in_effect, prior.maximum(undetected), prior)
-    factor = _cholesky(training.hessian, prior)
+    factor = _cholesky(hessian, prior)
     identity = torch.eye(len(learned)).to(factor)
     return torch.linalg.solve_triangular(factor.mT, identity, upper=True).float()
 
@@ -94,24 +63,21 @@ def _cholesky(hessian: Tensor, prior_variance: Tensor) -> Tensor:
     return factor
 
 
-def _quadratics(
-    ensemble: Ensemble, records: Records, weights: Tensor, ranks: Ranks
-) -> tuple[Quadratic, Quadratic]:
-    """Each member's log-likelihood on its training units, and on its own fold."""
+def _quadratic(ensemble: Ensemble, records: Records, weights: Tensor, ranks: Ranks) -> list[Tensor]:
+    """Each member's Hessian and gradient of the log-likelihood of its training units."""
     members, size = weights.shape
-    grams = weights.new_zeros(2, members, size + 1, size + 1)
+    grams = weights.new_zeros(members, size + 1, size + 1)
     folds, views = ensemble.folds(records.panel), ensemble.views()
     for units in ranks.share(list(records.chunks(DESIGN_SIZE // size, records.sample(MOST_ROWS)))):
-        units = units[np.argsort(folds[units], kind="stable")]
         batch = records.batch(units).to(weights.device)
         for member, view in enumerate(views):
-            whitened = _whitened(view, batch)
-            start, stop = np.searchsorted(folds[units], [member, member + 1]).tolist()
-            for side, part in zip((0, 1, 0), whitened.tensor_split([start, stop]), strict=True):
-                rows = part.flatten(0, 1)
-                grams[side, member] += rows.T @ rows
+            if len(own := np.flatnonzero(folds[units] != member)):
+                rows = _whitened(
+                    view, batch.take(torch.tensor(own, device=weights.device))
+                ).flatten(0, 1)
+                grams[member] += rows.T @ rows
     ranks.add(grams)
-    return Quadratic.of(grams[0]), Quadratic.of(grams[1])
+    return [grams[:, :-1, :-1], grams[:, :-1, -1]]
 
 
 def _whitened(member: Ensemble, batch: Batch) -> Tensor:

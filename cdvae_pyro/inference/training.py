@@ -154,10 +154,12 @@ class Trainer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """An estimate of the whole panel's loss, and the sums that the step reports."""
         model, shares, rows = self.ensemble.model, share * counted, counted & batch.observed
-        propensity, decoded = model.propensity(batch), model.decode(batch)
+        kind, predictor = model.encoding.treatment, model.propensity.predictor(batch)
+        propensity = kind.distribution(predictor)
+        decoded = model.decode(batch, mean=kind.mean(predictor.detach()))
         with torch.no_grad():
             chance = propensity.log_prob(batch.treatment).exp()
-        kind, units = model.encoding.treatment, self.records.panel.n_units
+        units = self.records.panel.n_units
         weights = self.objective.weighting(kind, chance, batch.treatment, rows, units=units)
         elbo = WeightedTraceELBO(weights, beta, latents=("u",), weighted=("y",), share=shares)
         # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.

@@ -60,6 +60,10 @@ class Likelihood(nn.Module):
         """``(z, precision)`` if the density is exactly proportional to N(z; η, 1/precision)."""
         return None
 
+    def precision(self, squared_error: Tensor, **predictors: Tensor) -> Tensor | None:
+        """For a scale mixture of normals about η, the precision to expect after such an error."""
+        return None
+
 
 def check_family(family: Likelihood) -> None:
     """Refuse a likelihood that is declared wrongly, or that has no mean to take effects on."""

@@ -42,6 +42,12 @@ class StudentT(Likelihood):
         df = 2 + self.log_excess_df.exp()
         return dist.StudentT(df, eta, log_scale.exp(), validate_args=False)
 
+    def precision(self, squared_error: Tensor, **predictors: Tensor) -> Tensor | None:
+        if type(self).distribution is not StudentT.distribution:
+            return None
+        df = 2 + self.log_excess_df.exp()
+        return (df + 1) / (df * (2 * predictors["log_scale"]).exp() + squared_error)
+
 
 class LogNormal(Likelihood):
     """log y ~ Normal(η, σ)."""

@@ -47,6 +47,16 @@ class Network(Plain, frozen=True, tag=True):
     #: How far the history, or the treatment, may move the log of the noise's scale. Unbounded, it
     #: would run to zero on rows that repeat their last outcome, and these would decide everything.
     noise_range: float
+    #: The inputs that are logs of sizes, of which each output may follow a power.
+    stretching: Reads
+    #: The inputs, and the positions in the propensity's mean of the basis, that are steady terms.
+    steady: Reads
+    following: tuple[int, ...]
+    #: Where the effect's linear terms clip their inputs, so that a wild one makes no huge effect.
+    effect_bound: float
+    #: How large the effect's loadings start, against the baseline's. If they start as large, they
+    #: may explain the level of a unit that never changes arm.
+    effect_start: float
 
 
 class Linear(Plain, frozen=True, tag=True):
@@ -73,3 +83,5 @@ class Architecture(Plain, frozen=True):
     propensity: Logistic
     encoder_reads: Reads
     encoder_bound: float
+    #: Whether results that look ahead use only the member that never trained on the unit.
+    cross_fitted: bool

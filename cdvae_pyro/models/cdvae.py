@@ -95,13 +95,22 @@ class Model(nn.Module):
         return len(self.propensity.staying)
 
     def decode(
-        self, batch: Batch, theta: Theta | None = None, state: Tensor | None = None
+        self,
+        batch: Batch,
+        theta: Theta | None = None,
+        state: Tensor | None = None,
+        mean: Tensor | None = None,
     ) -> Decoded:
-        """Run the decoder, at its estimates but for ``theta``, and from any recurrent ``state``."""
+        """Run the decoder, at its estimates but for ``theta``, and from any recurrent ``state``.
+
+        ``mean`` is the propensity's mean of the treatment's basis, if that is at hand.
+        """
         if self._shared is not None and self._shared[0] is batch:
             return self._shared[1]
         theta = self.decoder.estimates() | (theta or {})
-        return replace(self.decoder(batch, theta, state), layer=theta.get("layer"))
+        if mean is None and self.decoder.follows:
+            mean = self.propensity.treatment.mean(self.propensity.predictor(batch)).detach()
+        return replace(self.decoder(batch, theta, state, mean), layer=theta.get("layer"))
 
     @contextmanager
     def sharing(self, batch: Batch, decoded: Decoded | None = None) -> Iterator[None]:

@@ -20,11 +20,16 @@ Theta = dict[str, Tensor]
 
 
 class Decoder(nn.Module):
-    """Base class of decoders. Calling one with a batch, θ and a state gives a :class:`Decoded`."""
+    """Base class of decoders. A call gives a :class:`Decoded`.
+
+    It takes a batch, θ, a recurrent state, and the propensity's mean of the treatment's basis.
+    """
 
     latent_dim: int
     #: Whether η is linear in u.
     linear = True
+    #: Whether it reads that mean. If not, it is given None.
+    follows = False
     #: Where the last layer holds the shock of a period that training never saw, if it does.
     unseen_shock: int | None = None
 

@@ -61,10 +61,10 @@ class Dense(nn.Module):
         """Follow the prior's gradient by these step sizes, implicitly so as not to overshoot."""
         self.weight.div_(1 + step / self.variance)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, weight: Tensor | None = None) -> Tensor:
         """``([member,] unit, time, input)`` to ``(member, unit, time, output)``."""
         # Rows run fastest in memory: outputs are few, so that is the layout that vectorises.
-        columns, weight = inputs.flatten(-3, -2).mT, self.weight.mT
+        columns, weight = inputs.flatten(-3, -2).mT, (self.weight if weight is None else weight).mT
         if inputs.dim() == 3:
             outputs = (weight.flatten(0, 1) @ columns).unflatten(0, weight.shape[:2])
         else:

@@ -42,7 +42,7 @@ class MixedDecoder(Decoder):
         self.dispersion = nn.Parameter(torch.zeros(members, len(predictors)))
         self.start = nn.Parameter(torch.zeros(members, 2))
 
-    def forward(self, batch: Batch, theta: Theta, state: None) -> Decoded:
+    def forward(self, batch: Batch, theta: Theta, state: None, mean: None) -> Decoded:
         """Decode a batch, for coefficients of shape ``(..., member, 1, 1, size)``."""
 
         def linear(design: Tensor, weights: Tensor) -> Tensor:

@@ -20,10 +20,14 @@ class NetworkDecoder(Decoder):
 
     The offsets also get a curve in each continuous input, and the baseline's a calendar term. With
     the rest shrunk away this is a mixed-effects model, which is what it falls back to when data are
-    few. Outputs are corrections to the batch's ``anchor``, in units of its ``spread``.
+    few. Outputs are corrections to the batch's ``anchor``, in units of its ``spread`` times a
+    learned power of the size of the unit's steps. A few steady terms are not so stretched.
 
     ``predictors`` names the likelihood's further ones. Without ``heads``, η is linear in u.
     """
+
+    #: What the inputs that stretch were divided by.
+    log_units: Tensor
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class NetworkDecoder(Decoder):
         self.plan, self.predictors, self.latent_dim = plan, predictors, plan.latent_dim
         self.spread, self.basis = encoding.outcome.spread, encoding.treatment.basis
         self.representation = hidden = representation(plan.hidden, encoding.inputs, members)
+        self.follows = bool(plan.following)
         self.linear, parts = heads is None, 1 + len(plan.centre)
         self.heads = heads and PerMember.built(heads, members, hidden.width, plan.latent_dim)
         self.linear_dim = plan.latent_dim if self.linear else 0
@@ -45,41 +50,59 @@ class NetworkDecoder(Decoder):
         self.readout = Dense(members, ["hidden"] * hidden.width, parts * outputs, gain=0.1)
         self.curves = Curves(members, plan.bumps, parts)
         self.calendar = CalendarTerm(members, encoding.calendar.periods, 1)
+        self.stretch = Dense(members, list(map(str, plan.stretching)), parts * outputs)
+        self.steady = Dense(members, ["steady"] * (len(plan.steady) + len(plan.following)), parts)
+        self.register_buffer("log_units", encoding.inputs.scale[[*plan.stretching]], False)
         self.unseen_shock = sum(column.layer.weight.shape[1] for column in self.last_layer()[0]) - 2
 
-        # The intercepts are never shrunk, or the average effect would be pulled toward 0.
-        offsets, further = range(0, parts * outputs, outputs), range(1 + self.linear_dim, outputs)
-        self.skip.fix(0, [*offsets, *further])
+        # Intercepts are never shrunk, or the average effect would be pulled toward 0. Nor is the
+        # propensity's term in the baseline, which in effect centres the treatment on it.
+        self.skip.fix(0, slice(1 + self.linear_dim, outputs))
+        self.steady.fix(slice(1), slice(None))
+        self.steady.fix(slice(None), 0)
         self.calendar.fix(-1, 0)
         with torch.no_grad():
             # With loadings of exactly 0 the guide would hear nothing, and u would never be used.
             constants = self.skip.weight[:, 0].view(members, parts, outputs)
             constants[..., 1 : 1 + self.linear_dim].normal_(std=0.2)
+            constants[:, 1:] *= plan.effect_start
 
-    def forward(self, batch: Batch, theta: Theta, state: Tensor | None) -> Decoded:
-        inputs = batch.read(self.representation.reads)
+    def forward(self, batch: Batch, theta: Theta, state: Tensor | None, mean: Tensor) -> Decoded:
+        plan, inputs = self.plan, batch.read(self.representation.reads)
         hidden, state = self.representation(inputs, state)
-        baseline, *effects = (self.skip(inputs) + self.readout(hidden)).split(self.outputs, -1)
-        bumps = self.curves.basis(batch.inputs)
-        level_curve, *effect_curves = self.curves(bumps).unbind(-1)
-        level = self.calendar.at(batch.period, batch.trend)[..., 0] + level_curve
+        deep = self.readout(hidden).split(self.outputs, -1)
+        steady, bumps = self._steady_terms(batch, mean), self.curves.basis(batch.inputs)
+        steady_clipped, clipped = (
+            v.clamp(-plan.effect_bound, plan.effect_bound) for v in (steady, inputs)
+        )
+        linear = [(steady, inputs), *[(steady_clipped, clipped)] * len(plan.centre)]
+        smooth = list(self.curves(bumps).unbind(-1))
+        smooth[0] = smooth[0] + self.calendar.at(batch.period, batch.trend)[..., 0]
 
+        sizes, powers = batch.read(plan.stretching) * self.log_units, self.stretch.weight.tanh()
+        logs = self.stretch(sizes, powers).split(self.outputs, -1)
         on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
-        spreads = torch.where(on_eta[:, None, None], batch.spread[..., None, :, :], 1)
-        baseline = baseline * spreads.movedim(-3, -1)
-        baseline[..., 0] += batch.anchor + self.spread * level
-        effects = [effect * torch.where(on_eta, self.spread, 1) for effect in effects]
-        for effect, curve in zip(effects, effect_curves, strict=True):
-            effect[..., 0] += self.spread * curve
+        # The baseline's network speaks in each row's own spread, which is wider in a first one.
+        wider = torch.where(on_eta[:, None, None], batch.spread[..., None, :, :] / self.spread, 1)
+        parts, units = [], []
+        for k, (own, read) in enumerate(linear):
+            stretch = (logs[k] * on_eta).exp() * torch.where(on_eta, self.spread, 1)
+            part = deep[k] + self.skip(read, self.skip.weight.chunk(len(linear), -1)[k])
+            part = part * (stretch if k else stretch * wider.movedim(-3, -1))
+            fixed = self.steady(own, self.steady.weight[..., k, None])[..., 0]
+            part[..., 0] += stretch[..., 0] * smooth[k] + self.spread * fixed
+            parts.append(part)
+            units.append(stretch[..., :1])
+        parts[0][..., 0] += batch.anchor
         if "log_scale" in self.predictors:
-            self._bound_noise(baseline, effects, batch)
+            self._bound_noise(parts, logs[0], batch)
         return Decoded(
-            tuple(map(self._with_loadings, (baseline, *effects))),
+            tuple(map(self._with_loadings, parts)),
             self.predictors,
             self.basis,
-            self.plan.centre,
+            plan.centre,
             batch.treatment,
-            designs=partial(self._designs, batch, inputs, hidden, bumps),
+            designs=partial(self._designs, batch, linear, hidden, bumps, units),
             curve=None if self.linear else partial(self._run_heads, hidden),
             state=state,
         )
@@ -88,10 +111,14 @@ class NetworkDecoder(Decoder):
         return self.representation.state_after(batch)
 
     def last_layer(self) -> list[list[Column]]:
-        layers, parts = (self.skip, self.readout, self.curves), range(1 + len(self.plan.centre))
-        columns = [
-            list(map(Column, layers, (k * self.outputs, k * self.outputs, k))) for k in parts
+        wide = [
+            (self.steady, 1),
+            (self.skip, self.outputs),
+            (self.readout, self.outputs),
+            (self.curves, 1),
         ]
+        parts = range(1 + len(self.plan.centre))
+        columns = [[Column(layer, k * width) for layer, width in wide] for k in parts]
         columns[0].append(Column(self.calendar, 0))
         return columns
 
@@ -103,30 +130,41 @@ class NetworkDecoder(Decoder):
             if isinstance(layer, Dense) and layer.weight.numel()
         }
         scales["skip.weight"][:, 0] = 0.35
+        scales.pop("stretch.weight", None)  # Nothing is stretched until the data say so.
         return {name: Normal(0, scale) for name, scale in scales.items()}
 
-    def _bound_noise(self, baseline: Tensor, effects: list[Tensor], batch: Batch) -> None:
+    def _steady_terms(self, batch: Batch, mean: Tensor) -> Tensor:
+        plan = self.plan
+        terms = [*batch.read(plan.steady).unbind(-1)]
+        terms += [2 * (mean[..., k] - plan.centre[k]) for k in plan.following]
+        return torch.stack(torch.broadcast_tensors(*terms), -1) if terms else batch.inputs[..., :0]
+
+    def _bound_noise(self, parts: list[Tensor], log_stretch: Tensor, batch: Batch) -> None:
         """Anchor ``log_scale`` and limit all of it but its intercept, in place."""
 
         def bounded(departure: Tensor) -> Tensor:
             return departure * (1 + (departure / self.plan.noise_range) ** 2).rsqrt()
 
         column = self.outputs - len(self.predictors) + self.predictors.index("log_scale")
-        intercept = self.skip.weight[:, :1, column, None]
+        (baseline, *effects), intercept = parts, self.skip.weight[:, :1, column, None]
         departure = bounded(baseline[..., column] - intercept)
-        baseline[..., column] = batch.spread.log() + intercept + departure
+        baseline[..., column] = (
+            batch.spread.log() + log_stretch[..., column] + intercept + departure
+        )
         for effect in effects:
             effect[..., column] = bounded(effect[..., column].clone())
 
-    def _designs(self, batch: Batch, inputs: Tensor, hidden: Tensor, bumps: Tensor) -> list[Tensor]:
-        def joined(*parts: Tensor) -> Tensor:
-            return torch.cat([part.expand(len(hidden), -1, -1, -1) for part in parts], -1)
-
-        effect = joined(inputs, hidden, bumps).mul_(self.spread)
-        baseline = joined(effect, self.spread * self.calendar.basis(batch.period, batch.trend))
-        network = inputs.shape[-1] + hidden.shape[-1]
-        baseline[..., :network] *= batch.spread[..., None] / self.spread
-        return [baseline, *[effect] * len(self.plan.centre)]
+    def _designs(
+        self, batch: Batch, linear: list, hidden: Tensor, bumps: Tensor, units: list[Tensor]
+    ) -> list[Tensor]:
+        calendar, designs = self.calendar.basis(batch.period, batch.trend), []
+        for k, (steady, inputs) in enumerate(linear):
+            parts = [self.spread * steady, inputs, hidden, bumps] + [calendar] * (k == 0)
+            designs.append(torch.cat([part.expand(len(hidden), -1, -1, -1) for part in parts], -1))
+            designs[k][..., steady.shape[-1] :] *= units[k]
+        network = designs[0][..., steady.shape[-1] :][..., : inputs.shape[-1] + hidden.shape[-1]]
+        network *= batch.spread[..., None] / self.spread
+        return designs
 
     def _run_heads(self, hidden: Tensor, basis: Tensor, latent: Tensor) -> Tensor:
         heads: nn.ModuleList = self.heads  # type: ignore[assignment]

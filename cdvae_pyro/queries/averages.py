@@ -30,11 +30,13 @@ class Scores(NamedTuple):
 
     @classmethod
     @torch.no_grad()
-    def gather(cls, posterior: Posterior, records: Records) -> Scores:
+    def gather(
+        cls, posterior: Posterior, records: Records, units: np.ndarray | None = None
+    ) -> Scores:
         """Collect out-of-fold predictions given the past, in the panel's sorted order."""
         panel = records.panel
         columns = np.empty((4, len(panel)), np.float32)
-        for part in posterior.held_out(records):
+        for part in posterior.held_out(records, units):
             found = part.treated[None], *map(part.expected, part.contrast), part.propensity
             for column, values in zip(columns, found, strict=True):
                 part.store(column, values)

@@ -78,13 +78,22 @@ Shares = tuple[np.ndarray, Iterable[tuple[slice, Drawn]]]
 
 @torch.no_grad()
 def by_row(
-    records: Records, chunks: Callable[[], Iterable[Shares]], quantity: Callable, draws: int
+    records: Records,
+    chunks: Callable[[], Iterable[Shares]],
+    quantity: Callable,
+    draws: int,
+    wanted: np.ndarray,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A ``(draw, unit, time)`` quantity of a :class:`Drawn`, as input positions and their draws."""
+    """A ``(draw, unit, time)`` quantity of a :class:`Drawn`, as input positions and their draws.
+
+    ``wanted`` says which of the sorted rows to give.
+    """
     for units, shares in chunks():
         rows, present = records.rows(units)
         values = torch.empty(*rows.shape, draws)
         for own, drawn in shares:
             values[..., own] = quantity(drawn).permute(1, 2, 0)
+        present = present & torch.from_numpy(wanted)[rows]
         kept = values.flatten(0, 1) if present.all() else values[present]
-        yield records.panel.order[rows[present].numpy()], kept.numpy()
+        if len(kept):
+            yield records.panel.order[rows[present].numpy()], kept.numpy()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,14 +38,12 @@ class Latents:
     @torch.no_grad()
     def infer(cls, posterior: Posterior, records: Records, draws: int, seed: int) -> Latents:
         """Draw from the first member's posterior."""
-        first, panel = posterior.members[0], records.panel
-        alone = replace(posterior, ensemble=first, samples=posterior.samples and first)
-        model = first.model
+        model, panel = posterior.ensemble.model, records.panel
         labels = row_labels(panel) if model.latent.drifts else pd.DataFrame({"unit": panel.units})
         check_size(len(labels) * model.latent_dim, draws, "Ask for fewer draws or fewer units.")
         values = np.empty((len(labels), model.latent_dim, draws), np.float32)
         for units in records.chunks(CHUNK_VALUES // (4 * draws)):
-            ((_, drawn),) = alone.drawn(records, units, "all", draws, seed)
+            ((_, drawn),) = posterior.drawn(records, units, "all", draws, seed, only=0)
             latent = drawn.latent.permute(1, 2, 3, 0)
             if model.latent.drifts:
                 rows, present = records.rows(units)

@@ -1,8 +1,8 @@
 """Joint draws of the parameters and of every unit's u: the source of all results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.amortised import Given
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
-from cdvae_pyro.queries.drawn import Drawn, Shares
+from cdvae_pyro.queries.drawn import Drawn, Shares, by_row
 from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.support import CommonSupport
 from cdvae_pyro.terms import Records
@@ -43,34 +43,84 @@ class Posterior:
         """Each member that draws come from, by itself."""
         return self.folds if self.samples is None else self.samples.views()
 
-    def supported(self, records: Records) -> np.ndarray:
+    def supported(self, records: Records, units: np.ndarray | None = None) -> np.ndarray:
         """Whether each arm occurs among rows like each of a panel's sorted ones, ``(row, arm)``."""
-        return self.support.by_row(records, self.ensemble.model.propensity)
+        return self.support.by_row(records, self.ensemble.model.propensity, units)
 
     def held_out(self, records: Records, units: np.ndarray | None = None) -> Iterator[HeldOut]:
         """Every unit, or those given, once. A lone member also serves the units it trained on."""
+        for fold, chunk in self.by_fold(records, CHUNK_ROWS, units):
+            yield HeldOut(self.folds[fold], records.batch(chunk), chunk, records.rows(chunk)[0])
+
+    def by_fold(
+        self, records: Records, cells: int, units: np.ndarray | None = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Chunks of units, each with the index of the member that holds them out."""
         units = np.arange(records.panel.n_units) if units is None else units
         owners = self.ensemble.folds(records.panel)[units] % len(self.folds)
-        for index, member in enumerate(self.folds):
-            for chunk in records.chunks(CHUNK_ROWS, units[owners == index]):
-                yield HeldOut(member, records.batch(chunk), chunk, records.rows(chunk)[0])
+        for fold in range(len(self.folds)):
+            yield from ((fold, chunk) for chunk in records.chunks(cells, units[owners == fold]))
 
-    def chunks(self, records: Records, given: Given, draws: int, seed: int) -> Iterator[Shares]:
-        """:meth:`drawn` for all units, a few at a time."""
-        for units in records.chunks(max(CHUNK_VALUES // draws, 1)):
-            yield units, self.drawn(records, units, given, draws, seed)
+    @property
+    def cross_fitted(self) -> bool:
+        """Whether results that look ahead use only the member that never trained on the unit.
+
+        Any other has seen the outcomes still to come, so a ranking by it would confirm itself.
+        """
+        several = self.samples is None and len(self.folds) > 1
+        return several and self.blueprint.architecture.cross_fitted
+
+    def split(
+        self, records: Records, ahead: bool, cells: int, units: np.ndarray | None = None
+    ) -> Iterator[tuple[int | None, np.ndarray]]:
+        """Chunks of units, each with the only member that serves them, or None if all do."""
+        if ahead and self.cross_fitted:
+            return self.by_fold(records, max(cells // len(self.folds), 1), units)
+        return ((None, chunk) for chunk in records.chunks(max(cells, 1), units))
+
+    def chunks(
+        self, records: Records, given: Given, draws: int, seed: int, units: np.ndarray | None
+    ) -> Iterator[Shares]:
+        """:meth:`drawn` for all units or those given, a few at a time."""
+        for only, chunk in self.split(records, given == "past", CHUNK_VALUES // draws, units):
+            yield chunk, self.drawn(records, chunk, given, draws, seed, only)
+
+    def by_row(
+        self, records: Records, given: Given, draws: int, seed: int, quantity: Callable, paths: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """A quantity's draws by input position.
+
+        A row with no outcome from there on has only its past, and gets the same draws either way,
+        unless it belongs to whole ``paths``.
+        """
+        panel = records.panel
+        recorded = np.where(np.isnan(panel.outcome), -1, np.arange(len(panel)))
+        last = np.maximum.reduceat(recorded, np.cumsum(panel.lengths) - panel.lengths)
+        pending = np.arange(len(panel)) > last[panel.unit_of_row]
+        pending &= given == "all" and self.cross_fitted and not paths
+        chunks = partial(self.chunks, records, given, draws, seed, None)
+        yield from by_row(records, chunks, quantity, draws, ~pending)
+        if len(units := np.unique(panel.unit_of_row[pending])):
+            chunks = partial(self.chunks, records, "past", draws, seed, units)
+            yield from by_row(records, chunks, quantity, draws, pending)
 
     def drawn(
-        self, records: Records, units: np.ndarray, given: Given, draws: int, seed: int
+        self,
+        records: Records,
+        units: np.ndarray,
+        given: Given,
+        draws: int,
+        seed: int,
+        only: int | None = None,
     ) -> Iterator[tuple[slice, Drawn]]:
-        """For each member, which draws are its own and those draws for these units."""
-        batch, members = records.batch(units), self.members
+        """For each member, or the ``only`` one: which draws are its own, and those draws."""
+        batch, indices = records.batch(units), range(len(self.members)) if only is None else [only]
         noise = self._noise(records, units, draws, seed)
         layers = np.random.default_rng(seed).standard_normal(
             (draws, self.roots.shape[-1]), np.float32
         )
-        for index, member in enumerate(members[:draws]):
-            own = slice(index, None, len(members))
+        for place, index in enumerate(indices[:draws]):
+            member, own = self.members[index], slice(place, None, len(indices))
             layer = torch.from_numpy(layers[own])
             theta = {"layer": layer @ self.roots[index].T if self.samples is None else 0 * layer}
             decoded = member.model.decode(batch, theta)

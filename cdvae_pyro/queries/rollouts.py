@@ -93,12 +93,13 @@ class Rollout:
         return values, within.min(0) >= LEAST_SUPPORT
 
     def _pieces(self, copies: int) -> Iterator[tuple[slice, Drawn]]:
-        """Each member's draws for a few units at a time, so that their paths stay few."""
-        paths_per_unit = copies * math.ceil(self.draws / len(self.posterior.members))
-        for chunk in self.records.chunks(max(8_000_000 // self.draws, 1)):
-            parts = min(math.ceil(len(chunk) * paths_per_unit / CHUNK_PATHS), len(chunk))
-            for units in np.array_split(chunk, parts):
-                yield from self.posterior.drawn(self.records, units, "all", self.draws, self.seed)
+        """Each serving member's draws for a few units at a time, so that their paths stay few."""
+        posterior, records = self.posterior, self.records
+        for only, chunk in posterior.split(records, True, 8_000_000 // self.draws):
+            serving = len(posterior.members) if only is None else 1
+            paths = len(chunk) * copies * math.ceil(self.draws / serving)
+            for units in np.array_split(chunk, min(math.ceil(paths / CHUNK_PATHS), len(chunk))):
+                yield from posterior.drawn(records, units, "all", self.draws, self.seed, only)
 
     def _run(self, drawn: Drawn, plan: Tensor | Rule, copies: int) -> tuple[Tensor, Tensor]:
         """One plan's ``(draw, copy, unit, step)`` values, and the share of paths within support.

@@ -79,11 +79,13 @@ class CommonSupport:
         return self.occurs[batch.period, state] & likely & adjusted & near.all(-1, keepdim=True)
 
     @torch.no_grad()
-    def by_row(self, records: Records, propensity: Propensity) -> np.ndarray:
-        """:meth:`arms` for a whole panel in its sorted order, ``(row, arm)``."""
-        result = torch.empty(len(records.panel), self.least.shape[-1], dtype=torch.bool)
-        for units in records.chunks(SAMPLE_ROWS // 4):
-            batch, (rows, present) = records.batch(units), records.rows(units)
+    def by_row(
+        self, records: Records, propensity: Propensity, units: np.ndarray | None
+    ) -> np.ndarray:
+        """:meth:`arms` for a panel's sorted rows, ``(row, arm)``; False outside any ``units``."""
+        result = torch.zeros(len(records.panel), self.least.shape[-1], dtype=torch.bool)
+        for chunk in records.chunks(SAMPLE_ROWS // 4, units):
+            batch, (rows, present) = records.batch(chunk), records.rows(chunk)
             result[rows[present]] = self.arms(batch, propensity)[present]
         return result.numpy()
 

@@ -120,9 +120,11 @@ def _architecture(old: Tree, settings: Tree) -> Tree:
         bumps = {"reads": curved, "knots": (-1.6, -0.8, 0, 0.8, 1.6), "width": 0.5, "height": 3}
         decoder = {"type": "Network", "hidden": layers, "bumps": bumps, "noise_range": 1.5}
         decoder |= {"latent_dim": settings["latent_dim"], "centre": [old["treated_share"]]}
+        decoder |= {"stretching": (), "steady": (), "following": (), "effect_bound": torch.inf}
+        decoder |= {"effect_start": 1}
     propensity = {"hidden": hidden([*range(len(names))], 12), "calendar_gain": 2, "staying_gain": 8}
     encoder = {"encoder_reads": latest, "encoder_bound": 5}
-    return {"decoder": decoder, "propensity": propensity, **encoder}
+    return {"decoder": decoder, "propensity": propensity, **encoder, "cross_fitted": False}
 
 
 def _linear(old: Tree, settings: Tree) -> Tree:
@@ -154,6 +156,9 @@ def _state(old: Tree) -> Tree:
         if owner == "model" and part not in ("decoder", "likelihood", "prior", "latent"):
             name = name.replace("model", "model.decoder", 1)  # the mixed model's coefficients
         state[f"model.{name}" if owner == "propensity" else name] = value
+    if (skip := state.get("model.decoder.skip.weight")) is not None:
+        state["model.decoder.stretch.weight"] = skip[:, :0]
+        state["model.decoder.steady.weight"] = skip[:, :0, :2]
     state["model.propensity.staying"] = state["model.propensity.staying"][..., None]
     return state | (
         {"model.latent.rates": torch.tensor([1e-4, 0.52])} if "model.latent.speed" in state else {}

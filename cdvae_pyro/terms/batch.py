@@ -65,7 +65,7 @@ class Batch:
         """The inputs at these positions, which increase, ``(..., unit, time, position)``."""
         if len(positions) == self.inputs.shape[-1]:
             return self.inputs
-        index = torch.as_tensor(positions, device=self.inputs.device)
+        index = torch.as_tensor(positions, dtype=torch.long, device=self.inputs.device)
         chosen = self.inputs.flatten(0, -2).index_select(1, index)
         return chosen.unflatten(0, self.inputs.shape[:-1])
 

@@ -41,6 +41,8 @@ class History:
     outcomes: Tensor  # (..., lag)
     #: The number of earlier outcomes in each arm, then their sums.
     arm_totals: Tensor  # (..., 2 * arm)
+    #: The number of steps between outcomes under the same treatment, and the sum of their sizes.
+    steps: Tensor  # (..., 2)
     #: The number of earlier rows, and of earlier recorded outcomes.
     position: Tensor
     seen: Tensor
@@ -73,14 +75,16 @@ class History:
 
         components = (covariates @ memory.projection).mT
         components = torch.cat([components[..., :1].expand(-1, -1, rows), components], -1)
-        totals = _arm_totals(code, signal)
+        treatments = _windows(pad(code.mT, (rows, 0)), rows)
+        steps = _step(code, treatments, signal, outcomes, seen)
         return cls(
             covariates=covariates,
             previous_covariates=torch.cat([covariates[:, :1], covariates[:, :-1]], 1),
             components=_windows(components, rows),
-            treatments=_windows(pad(code.mT, (rows, 0)), rows),
+            treatments=treatments,
             outcomes=torch.where(seen[..., None] > 0, outcomes, 0),
-            arm_totals=pad(totals[:, :-1].cumsum(1), (0, 0, 1, 0)),
+            arm_totals=_before(_arm_totals(code, signal)),
+            steps=_before(steps),
             position=torch.arange(seen.shape[-1]).expand_as(seen),
             seen=seen,
             elapsed=elapsed,
@@ -103,6 +107,7 @@ class History:
             treatments=_push(self.treatments, code),
             outcomes=torch.where(recorded[..., None], outcomes, self.outcomes),
             arm_totals=self.arm_totals + _arm_totals(code, signal),
+            steps=self.steps + _step(code, self.treatments, signal, self.outcomes, self.seen),
             position=self.position + 1,
             seen=self.seen + recorded,
             elapsed=elapsed.expand_as(signal),
@@ -121,6 +126,15 @@ def _push(window: Tensor, latest: Tensor) -> Tensor:
 
 def _windows(padded: Tensor, rows: int) -> Tensor:
     return padded[..., :-1].unfold(-1, rows, 1).flip(-1).transpose(1, 2)
+
+
+def _before(values: Tensor) -> Tensor:
+    return pad(values[:, :-1].cumsum(1), (0, 0, 1, 0))
+
+
+def _step(code: Tensor, earlier: Tensor, signal: Tensor, outcomes: Tensor, seen: Tensor) -> Tensor:
+    counted = (code == earlier[..., 0]).all(-1) & (seen > 0) & ~signal.isnan()
+    return torch.stack([counted, (signal - outcomes[..., 0]).abs().where(counted, 0)], -1)
 
 
 def _arm_totals(code: Tensor, signal: Tensor) -> Tensor:

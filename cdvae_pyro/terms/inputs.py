@@ -39,7 +39,12 @@ class Inputs:
 
     @classmethod
     def draft(
-        cls, covariates: tuple[Covariate, ...], columns: Tensor, units: np.ndarray, lags: int
+        cls,
+        covariates: tuple[Covariate, ...],
+        columns: Tensor,
+        units: np.ndarray,
+        lags: int,
+        sizes: t.Sizes | None,
     ) -> Inputs:
         """Choose the terms from a sample of ``(row, column)`` covariates and their rows' units."""
         flags = [c.varies and i < c.width for c in covariates for i in range(len(c.labels))]
@@ -60,6 +65,7 @@ class Inputs:
             terms.append(t.CovariateLags(tuple(changing)))
         memory, unset = Memory(SPANS[-1][1], max(lags, 1), projection), torch.empty(0)
         terms += [t.ComponentLags(SPANS), t.TreatmentLags(), *[t.OutcomeLags()] * (lags > 0)]
+        terms += [sizes] if sizes else []
         terms += [t.Start(lags > 0), t.Timing(memory.rows), t.Trend(), t.RecordSoFar()]
         return cls(memory, tuple(terms), (), unset, unset, unset, ())
 

@@ -13,6 +13,7 @@ from cdvae_pyro.likelihoods.links import LINKS, Link, Units
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms.covariates import carry_forward
 from cdvae_pyro.terms.spikes import find_spikes
+from cdvae_pyro.terms.terms import Sizes
 
 
 def extra_columns(panel: Panel, link: Link) -> Tensor:
@@ -117,6 +118,32 @@ class OutcomeScale:
         held = float(math.floor(signal.min() / size)), float(math.ceil(signal.max() / size))
         guesses = level, persistence, first_level, spread / size, first / size
         return cls(link.name, *units, *guesses, held if len(spikes) else None)
+
+
+def step_sizes(panel: Panel, scale: OutcomeScale, extra: Tensor) -> Sizes | None:
+    """How the size of a step follows the outcome before it, by Laplace maximum likelihood.
+
+    It is linear in that outcome, so it does not matter where the outcome's zero is.
+    """
+    outcome = torch.from_numpy((panel.outcome - scale.shift) / scale.scale)
+    signal = scale.signal(outcome, extra).numpy()
+    steps = np.abs(np.diff(signal))
+    rows = np.flatnonzero(
+        (np.diff(panel.unit_of_row) == 0) & (np.diff(panel.treatment) == 0) & (steps >= 0)
+    )
+    rows = rows[:: len(rows) // 100_000 + 1]
+    if scale.link.discrete or len(rows) < 20 or not steps[rows].any():
+        return None
+    before, steps = signal[rows], steps[rows]
+    origin = float(np.unique(before)[:3].mean())
+    above = (before - origin).clip(min=0)
+    floors = np.geomspace(1e3, 1e-4, 29) * max(above.mean(), 1e-6)
+    sizes = above + floors[:, None]
+    sizes /= np.exp(np.log(sizes).mean(1, keepdims=True))
+    typical = (steps / sizes).mean(1)
+    best = int(typical.argmin())
+    slope = float(sizes[best, 0] / (above[0] + floors[best]))
+    return Sizes(origin, float(slope * floors[best]), slope, float(typical[best]), 2.0)
 
 
 def _typical_size(errors: np.ndarray) -> float:

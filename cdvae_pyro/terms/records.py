@@ -18,7 +18,7 @@ from cdvae_pyro.terms.covariates import Covariate
 from cdvae_pyro.terms.encoding import Encoding
 from cdvae_pyro.terms.history import History
 from cdvae_pyro.terms.inputs import Inputs
-from cdvae_pyro.terms.outcome import OutcomeScale, extra_columns
+from cdvae_pyro.terms.outcome import OutcomeScale, extra_columns, step_sizes
 from cdvae_pyro.terms.treatment import Binary
 
 #: Rows enough to learn about rare events from, and enough for means and scales.
@@ -45,13 +45,15 @@ class Records:
         extra, some = extra_columns(panel, link), slice(None, None, len(panel) // SAMPLE_ROWS + 1)
         covariates = tuple(Covariate.learn(panel, name) for name in panel.columns.covariates)
         columns = _covariate_columns(panel, covariates)
+        scale = OutcomeScale.learn(panel, link, extra, lagged=outcome_lags > 0)
+        sizes = step_sizes(panel, scale, extra) if outcome_lags else None
         encoding = Encoding(
             panel.columns,
             Binary(panel.arms, (float(np.nanmean(panel.treatment, dtype=np.float64)),)),
             covariates,
             Calendar.learn(panel),
-            OutcomeScale.learn(panel, link, extra, lagged=outcome_lags > 0),
-            Inputs.draft(covariates, columns[some], panel.unit_of_row[some], outcome_lags),
+            scale,
+            Inputs.draft(covariates, columns[some], panel.unit_of_row[some], outcome_lags, sizes),
         )
         draft = cls._encode(panel, encoding, extra, columns)
         history = draft.flat_history(draft.sample(SMALL_SAMPLE_ROWS))

@@ -122,6 +122,27 @@ class OutcomeLags(Term, frozen=True):
         return torch.cat([h.outcomes[..., :1], -h.outcomes.diff()], -1)
 
 
+class Sizes(Term, frozen=True):
+    """Two logs of how large a unit's next step may be, against the typical one.
+
+    The first goes by the latest outcome: ``floor + slope * (outcome - origin)``. The second is what
+    the unit's own earlier steps add to that, which counts as ``say`` of them.
+    """
+
+    family = "sizes"
+    origin: float
+    floor: float
+    slope: float
+    typical: float
+    say: float
+
+    def __call__(self, h: History) -> Tensor:
+        level = self.floor + self.slope * (h.outcomes[..., 0] - self.origin).clamp(min=0)
+        level, (count, total) = level.where(h.seen > 0, 1), h.steps.unbind(-1)
+        own = (self.say + total / (self.typical * level)) / (self.say + count)
+        return torch.stack([level, own], -1).log()
+
+
 class Start(Term, frozen=True):
     """For rows that lack lags: no earlier outcome, just one, and that one's value if ``lagged``."""
 
@@ -175,7 +196,7 @@ class RecordSoFar(Term, frozen=True):
 #: Every term that a saved fit may hold.
 AnyTerm = (
     Intercept | Covariates | NormalScores | Components | CovariateLags | ComponentLags
-    | TreatmentLags | OutcomeLags | Start | Timing | Trend | RecordSoFar
+    | TreatmentLags | OutcomeLags | Sizes | Start | Timing | Trend | RecordSoFar
 )  # fmt: skip
 
 

@@ -47,6 +47,10 @@ class Binary(Struct, frozen=True, tag=True):
         """The predictor under which the basis has this mean."""
         return mean.logit(eps=1e-7)
 
+    def mean(self, predictor: Tensor) -> Tensor:
+        """The inverse of :meth:`predictor`."""
+        return predictor.sigmoid()
+
     def log_odds(self, predictor: Tensor) -> Tensor:
         """The log odds of each arm, ``(..., arm)``."""
         return torch.cat([-predictor, predictor], -1)

@@ -45,7 +45,7 @@ def test_a_wave_along_one_covariate_is_found(frame, as_panel):
 def test_a_normal_fit_refuses_a_code_typed_for_a_blank(frame, as_panel, rows):
     coded = frame.assign(outcome=frame.outcome.mask(frame.index.isin(rows), 999))
     with pytest.raises(cp.PanelError, match=r"999 in row 601.*student_t"):
-        cp.CDVAE().fit(as_panel(coded))
+        cp.CDVAE("normal").fit(as_panel(coded))
 
 
 def test_heavy_tails_withstand_that_code_and_say_so(frame, as_panel):

@@ -22,10 +22,10 @@ from cdvae_pyro.terms import Records
 from cdvae_pyro.terms.treatment import Binary
 
 ESTIMATORS = {
-    "normal": cp.CDVAE(members=1),
+    "normal": cp.CDVAE("normal", 1),
     "poisson": cp.CDVAE("poisson", 1, latent_dim=2),
-    "literal": cp.CDVAE(members=1, heads="mlp", guide="recurrent", outcome_lags=None),
-    "drifting": cp.CDVAE(members=1, latent="drifting", latent_dim=2),
+    "literal": cp.CDVAE("normal", 1, heads="mlp", guide="recurrent", outcome_lags=None),
+    "drifting": cp.CDVAE("normal", 1, latent="drifting", latent_dim=2),
     "mixed": cp.MixedEffects("bernoulli", 1),
 }
 
@@ -194,7 +194,7 @@ class ThreeArms(Binary, frozen=True):
         return mean.log() - (1 - mean.sum(-1, keepdim=True)).log()
 
 
-@pytest.mark.parametrize("estimator", [cp.CDVAE(members=1), cp.MixedEffects(members=1)], ids=repr)
+@pytest.mark.parametrize("estimator", [cp.CDVAE("normal", 1), cp.MixedEffects(members=1)], ids=repr)
 def test_the_program_learns_a_treatment_with_another_basis(estimator, family_frame, as_panel):
     frame, rng = family_frame("normal", 150, 6), np.random.default_rng(0)
     arm = frame.treatment * rng.choice([1, 2], len(frame))

@@ -69,10 +69,10 @@ def test_a_unit_is_scored_by_the_member_that_never_saw_it(linear, sketch):
 def test_fits_that_cannot_be_ranked_are_refused(family_frame, as_panel, sketch):
     frame = family_frame("poisson")
     panel = as_panel(frame)
-    normal = sketch(cp.MixedEffects(), panel)
+    normal = sketch(cp.MixedEffects("normal"), panel)
     for other, message in (
         (sketch(cp.MixedEffects("poisson"), panel), "density cannot be ranked against a prob"),
-        (sketch(cp.MixedEffects(members=3), panel), "one number of members"),
+        (sketch(cp.MixedEffects("normal", 3), panel), "one number of members"),
         (sketch(cp.MixedEffects(), as_panel(frame, outcome="eta")), "different outcomes"),
         (cp.MixedEffects(), "Pass the fits by name"),
     ):

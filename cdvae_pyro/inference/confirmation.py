@@ -1,0 +1,122 @@
+"""Letting held-out units say how much of the spread in effects is real."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdvae_pyro.guides.evidence import EvidenceBelief, EvidenceGuide
+from cdvae_pyro.guides.messages import Messages
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.models.cdvae import Model
+from cdvae_pyro.models.network import NetworkDecoder
+from cdvae_pyro.terms import SAMPLE_ROWS, Batch, Records
+
+#: The share of the variance of u's part that the past must show, for its test to count half.
+LITTLE = 0.05
+
+
+class Rows(NamedTuple):
+    """Complete rows as a member that never saw them meets them, given only their past."""
+
+    unit: Tensor
+    #: The slope of the log density in η, and its curvature.
+    score: Tensor
+    information: Tensor
+    #: What u's part of the effect adds to that log density.
+    gain: Tensor
+    #: The treatment less its propensity.
+    contrast: Tensor
+    #: Parts of the effect: the additive terms', the hidden layers', and u's given the past and all.
+    sources: Tensor  # (row, 4)
+
+
+@torch.no_grad()
+def confirm(ensemble: Ensemble, records: Records) -> None:
+    """Scale each source of differences in the effect by the share that held-out units bear out.
+
+    A row's surprise is regressed on each source's departure from its mean times the treatment's
+    departure from its propensity. That last factor has mean 0 whatever the baseline or the noise
+    get wrong, so misfit there cannot pass for an effect.
+    """
+    decoder, folds, sample = ensemble.model.decoder, ensemble.folds(records.panel), records.sample()
+    assert isinstance(decoder, NetworkDecoder)
+    columns = decoder.last_layer()[1]
+    weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1)
+    deep = [torch.full_like(layer.family, layer is decoder.readout) for layer, _ in columns]
+    source_of = torch.nn.functional.one_hot(torch.cat(deep), 2).float()
+    source_of[0] = 0  # The intercept is no departure.
+
+    found, centres = [], weights.new_zeros(len(weights), 4)
+    for member, view in enumerate(ensemble.views()):
+        chunks = records.chunks(SAMPLE_ROWS // 4, sample[folds[sample] == member])
+        split = weights[member, :, None] * source_of
+        if parts := [_rows(view.model, records.batch(units), units, split) for units in chunks]:
+            rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
+            weight = rows.information * rows.contrast**2
+            centres[member] = weight @ rows.sources / weight.sum().clamp(min=1e-12)
+            found.append(rows._replace(sources=rows.sources - centres[member]))
+    kept = _shares(Rows(*map(torch.cat, zip(*found, strict=True))))
+
+    weights = weights * (1 - source_of @ (1 - kept[:2]))
+    weights[:, 0] += centres[:, :2] @ (1 - kept[:2]) / decoder.spread
+    sizes = [len(layer.family) for layer, _ in columns]
+    for (layer, i), part in zip(columns, weights.split(sizes, -1), strict=True):
+        layer.weight[..., i] = part
+    for layer in (decoder.skip, decoder.readout):
+        layer.weight[..., decoder.outputs + 1 :][..., : decoder.latent_dim] *= kept[2]
+
+
+def _rows(model: Model, batch: Batch, units: np.ndarray, split: Tensor) -> Rows:
+    """``split`` holds the effect's weights, in one column for each source that has any."""
+    mean = model.propensity.treatment.mean(model.propensity.predictor(batch))
+    decoded = model.decode(batch, mean=mean)
+    baseline, effect = (part[..., 1 : 1 + model.latent_dim] for part in decoded.parts)
+    belief = EvidenceGuide(model).belief(batch, decoded.observed, "past")
+    precision, shift = belief.precision[..., 0], belief.shift[..., 0]
+    messages, decay = Messages(precision[None], shift[None]), model.latent.decay(batch.elapsed)
+
+    def predicted(loadings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log density up to a constant, its slope and its curvature, under these loadings."""
+        own = EvidenceBelief(model.prior.components(), decay, loadings, messages, "past")
+        s, spread = (loadings * own.mean()).sum(-1)[0], own.filter.spread[..., 0]
+        innovation, damping = shift - precision * s, 1 + precision * spread
+        density = s * (shift + innovation) + spread * innovation**2 / damping - damping.log()
+        return density / 2, innovation / damping, precision / damping
+
+    density, score, information = predicted(decoded.observed.loadings)
+    latents = belief.mean()[0], belief.filter.smoothed(belief.filter.run(belief.shift))[..., 0]
+    own = [(effect[0] * u).sum(-1, keepdim=True) for u in latents]
+    sources = torch.cat([decoded.designs()[1][0] @ split, *own], -1)
+    contrast = (decoded.basis(batch.treatment) - mean[0])[..., 0]
+    unit, gain = torch.from_numpy(units)[:, None].expand_as(score), density - predicted(baseline)[0]
+    return Rows(*(x[batch.observed] for x in (unit, score, information, gain, contrast, sources)))
+
+
+def _shares(rows: Rows) -> Tensor:
+    """How much to keep of the additive terms', the hidden layers' and u's parts."""
+    terms = (rows.contrast[:, None] * rows.sources).double()
+    additive, deep, latent = (_real_share(rows, term) for term in terms.T[:3])
+    # The past may show next to nothing of u's part, as when treatment never stops or never changes.
+    # The held-out likelihood then decides, by how many standard errors it gains from that part.
+    past, whole = rows.information.double() @ terms[:, 2:] ** 2
+    shown = past**2 / (past**2 + (LITTLE * whole) ** 2 + 1e-30)
+    gains = rows.unit.bincount(rows.gain.double())
+    z = (gains.sum() / (gains.norm() + 1e-15)).clamp(min=1)
+    return torch.stack([additive, deep, shown * latent + (1 - shown) * (1 - z**-2)]).float()
+
+
+def _real_share(rows: Rows, term: Tensor) -> Tensor:
+    """The posterior mean of the share of a term that is real, with errors clustered by unit.
+
+    Beforehand it is as likely to be none as all, or anything between.
+    """
+    total = (rows.information * term**2).sum() + 1e-30
+    slope = (rows.score * term).sum() / total
+    by_unit = rows.unit.bincount(term * (rows.score - slope * rows.information * term))
+    # Twice the usual variance, because each pair of folds both teaches and tests the other.
+    variance = 2 * (by_unit @ by_unit) / total**2
+    shares, prior = torch.linspace(0, 1, 51).double(), torch.ones(51)
+    prior[[0, -1]] = len(prior) - 2
+    return shares @ (prior.log() - (shares - 1 - slope) ** 2 / (2 * variance + 1e-6)).softmax(0)

@@ -1,0 +1,59 @@
+"""With default settings, effects differ only where the data show that they do."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import cdvae_pyro as cp
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(3)
+
+
+def test_misfit_of_the_baseline_does_not_pass_for_an_effect(rng, long_frame, as_panel):
+    x1, x2, x3 = rng.normal(size=(3, 400, 8))
+    risk = x1 * x3 + np.abs(x2) - 0.8
+    w = 1.0 * (rng.random(risk.shape) < expit(1.2 * risk))
+    y = rng.normal(risk + rng.normal(0, 0.5, (400, 1)) + 0.5 * w)
+    panel = as_panel(long_frame(treatment=w, outcome=y, x1=x1, x2=x2, x3=x3))
+    fit = cp.CDVAE().fit(panel)
+    effects = fit.ite(panel).summary().query("supported")["mean"]
+    assert effects.std() < 0.15
+    average = fit.average_effect(panel).iloc[0]
+    assert abs(effects.mean() - average.estimate) < average.se
+    assert abs(average.estimate - 0.5) < 3 * average.se
+
+
+def test_a_constant_effect_stays_so_when_units_differ_in_size(rng, long_frame, as_panel):
+    size = rng.lognormal(0, 1.2, (100, 1))
+    level, x = (
+        1e-4 * size * np.exp(rng.normal(0, 0.1, (100, 8)).cumsum(1)),
+        rng.normal(size=(100, 8)),
+    )
+    w, effect = 1.0 * (rng.random(x.shape) < expit(x + np.log(size) / 2)), np.diff(level).std()
+    panel = as_panel(long_frame(treatment=w, outcome=level + effect * w, x1=x))
+    found = cp.CDVAE().fit(panel).ite(panel).summary()["mean"]
+    assert cp.metrics.rmse(found, np.full(x.size, effect)) < 0.2 * effect
+
+
+def test_one_wild_outcome_is_no_personal_effect(rng, long_frame, as_panel):
+    x = rng.normal(size=(120, 8))
+    w = 1.0 * (rng.random(x.shape) < 0.5)
+    y = rng.normal(x + w, 0.5)
+    w[7, 3], y[7, 3] = 1, 5_000
+    panel = as_panel(long_frame(treatment=w, outcome=y, x1=x))
+    assert (cp.CDVAE().fit(panel).ite(panel).summary()["mean"] - 1).abs().max() < 0.3
+
+
+def test_a_unit_is_ranked_by_the_member_that_never_saw_it(sketch, family_frame, as_panel):
+    panel = as_panel(frame := family_frame("normal"))
+    fit = sketch(cp.CDVAE(members=3), panel)
+    before = {given: fit.ite(panel, given, 30).summary()["mean"] for given in ("all", "past")}
+    fit.model.decoder.steady.weight.data[0, 0, 1] += 1
+    moved = {
+        given: fit.ite(panel, given, 30).summary()["mean"] != before[given] for given in before
+    }
+    assert moved["all"].all()
+    np.testing.assert_array_equal(moved["past"], fit.ensemble.folds(panel)[frame.unit] == 0)
