@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
+import pandas as pd
 import torch
 
 import cdvae_pyro as cp
 from benchmarks.cache import Cell
 from benchmarks.results import Results
 from benchmarks.targets import Target
+from benchmarks.worlds import REAL, World, placebo
 from cdvae_pyro import metrics, simulate
 
 Figures = dict[str, float]
@@ -67,6 +69,16 @@ def drift(scenario: str, seed: int) -> Figures:
     return figures
 
 
+def ranking(name: str, seed: int) -> Figures:
+    """Under a coin toss, the z of the top half by ``ite(given="past")`` against the bottom half."""
+    frame = placebo(seed, name)
+    fit = cp.CDVAE().fit(World(frame).panel, seed=seed)
+    effect = fit.ite(frame, "past").summary()["mean"]
+    halves = fit.average_effect(frame.assign(top=effect.rank() > len(frame) / 2), by="top")
+    z = halves.estimate.diff().iloc[1] / (halves.se**2).sum() ** 0.5
+    return {"z": z, "confirmed": float(z > 2)}
+
+
 @dataclass(frozen=True)
 class Study:
     run: Callable[[str, int], Figures]
@@ -78,6 +90,7 @@ STUDIES = {
     "averages": Study(averages, AVERAGED, 100),
     "confounding": Study(confounding, ("confounded", "mixed_linear", "responsive"), 10),
     "overlap": Study(overlap, ("absorbing", "calendar"), 10),
+    "ranking": Study(ranking, tuple(REAL), 5),
     "drift": Study(drift, ("drifting", "mixed_linear"), 5),
 }
 
@@ -98,7 +111,7 @@ def targets(results: Results) -> Iterator[Target]:
     for scenario in AVERAGED:
         for key, kind in kinds.items():
             value = results.mean("averages", scenario, key)
-            yield target("averages", scenario, f"Coverage of {kind}, 200 × 10", value, 0.96, 0.84)
+            yield target("averages", scenario, f"Coverage of {kind}, 200 × 10", value, 0.95, 0.86)
     for scenario in STUDIES["confounding"].scenarios:
         bounds = (1, 0.9) if scenario == "confounded" else (0.1,)
         value = results.mean("confounding", scenario, "flagged")
@@ -106,6 +119,9 @@ def targets(results: Results) -> Iterator[Target]:
     for scenario in STUDIES["overlap"].scenarios:
         value = results.mean("overlap", scenario, "covered")
         yield target("overlap", scenario, "Coverage of the mean over supported rows", value, 1, 0.8)
+    confirmed = pd.concat([results.values("ranking", name, "confirmed") for name in REAL])
+    measure = f"Share of rankings that confirm themselves, z > 2 ({len(confirmed)} runs)"
+    yield Target("placebo", measure, confirmed.mean(), 0.1)
 
     for scenario in STUDIES["drift"].scenarios:
         ratio = partial(results.ratio, "drift", "drift", scenario)

@@ -24,6 +24,10 @@ def score(answers: Answers, test: Simulation) -> dict[str, Any]:
         if "lower" in effects:
             claimed = rows & np.asarray(effects.get("supported", True))
             scores[f"coverage_{given}"] = _coverage(effects[claimed], test.expected_effect[claimed])
+    if answers.average is not None:
+        effects = answers.effects["all"].query("supported")["mean"]
+        scores["spread"], scores["true_spread"] = effects.std(), test.effect[rows].std()
+        scores["gap"] = abs(effects.mean() - answers.average.estimate) / answers.average.se
     if answers.outcome is not None:
         estimate, truth = answers.outcome[rows], test.frame.outcome[rows]
         scores["mae_outcome"] = metrics.mae(estimate, truth)
@@ -48,7 +52,7 @@ def main() -> None:
     parser.add_argument("seed", type=int)
     parser.add_argument("--quick", action="store_true")
     cell = Cell(**vars(parser.parse_args()))
-    task = Task(cell)
+    task = Task(cell, METHODS[cell.method].group == "peer")
     answers = METHODS[cell.method].run(task)
     cell.write(score(answers, task.test) | task.measured)
 

@@ -20,6 +20,7 @@ MARKERS = {
     "crn": ">",
     "forest": "P",
     "mixedlm": "s",
+    "dr_learner": "*",
     "gpboost": "D",
     "bcf": "X",
 }

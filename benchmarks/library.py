@@ -1,5 +1,6 @@
 """The library's own models and baselines, called as a user would call them."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -21,9 +22,10 @@ def bayes_rule(task: Task) -> Answers:
 
 
 def model(task: Task, estimator: str = "CDVAE", plans: bool = False, **settings: Any) -> Answers:
-    """`CDVAE` or `MixedEffects` in the scenario's family, with defaults but for `settings`."""
+    """`CDVAE` or `MixedEffects` in any family that is given, with defaults but for `settings`."""
     train, test = task.train.panel, task.test.panel
-    unfitted = getattr(cp, estimator)(likelihood=task.train.likelihood, **settings)
+    family = {"likelihood": task.train.likelihood} if task.train.likelihood else {}
+    unfitted = getattr(cp, estimator)(**family, **settings)
     with task.timing("fit"):
         fit = unfitted.fit(train, seed=task.seed, progress=False)
     effects: dict[str, pd.DataFrame] = {}
@@ -32,6 +34,8 @@ def model(task: Task, estimator: str = "CDVAE", plans: bool = False, **settings:
             draws = fit.ite(test, given=given, draws=400)
         effects[given] = draws.summary(prob=PROB)
     answers = Answers(effects, fit.predict(test, given="past").summary()["mean"].to_numpy())
+    with suppress(cp.PanelError):  # A small trial may have no supported row.
+        answers.average = fit.average_effect(test).iloc[0]
     if plans and task.wants_plan:
         answers.plan = fit.plan_effect(test, plan=PLAN, versus=VERSUS).summary(prob=PROB)
     return answers

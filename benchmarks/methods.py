@@ -7,10 +7,12 @@ from typing import Any
 
 from benchmarks import library, peers
 from benchmarks.task import MAIN_SCENARIO, RESIZED, Answers, Task
+from benchmarks.worlds import PLANTED, WORLDS
 
 TABLE_SCENARIOS = ("exponential", "mixed_linear", "autoregressive", "counts", "binary")
 #: Scenarios that appear only among the targets.
 TARGET_SCENARIOS = ("homogeneous", "responsive", "absorbing", "calendar", *RESIZED)
+WITH_PLANTED = (*TABLE_SCENARIOS, *PLANTED)
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Method:
     group: str
     run: Callable[[Task], Answers]
     scenarios: tuple[str, ...] = TABLE_SCENARIOS
+    #: The commit whose package it runs, if not this tree's.
+    revision: str | None = None
 
 
 def _ablation(label: str, **settings: Any) -> Method:
@@ -32,27 +36,35 @@ _crn = partial(library.recurrent, estimator="CRN")
 
 METHODS = {
     "cdvae": Method(
-        "CDVAE", "library", partial(library.model, plans=True), TABLE_SCENARIOS + TARGET_SCENARIOS
+        "CDVAE",
+        "library",
+        partial(library.model, plans=True),
+        (*TABLE_SCENARIOS, *TARGET_SCENARIOS, *WORLDS),
     ),
+    "release": Method("CDVAE 0.1.0", "reference", library.model, tuple(WORLDS), revision="496fd17"),
     "literal_cyclical": Method(
         "Literal CDVAE, β cycled", "library", partial(_literal, kl_schedule="cyclical")
     ),
     "literal_constant": Method(
         "Literal CDVAE, β = 1", "library", partial(_literal, kl_schedule="constant")
     ),
-    "mixed_effects": Method("MixedEffects", "library", _mixed),
+    "mixed_effects": Method("MixedEffects", "library", _mixed, WITH_PLANTED),
     "mixed_effects_no_slopes": Method(
-        "MixedEffects, MixedLM's random terms",
+        "MixedEffects, two random terms",
         "library",
         partial(_mixed, random_slopes=()),
         (MAIN_SCENARIO,),
     ),
     "rmsm": Method("RMSM", "peer", partial(library.recurrent, estimator="RMSM")),
     "crn": Method("CRN", "peer", _crn),
-    "forest": Method("Causal forest", "peer", library.forest),
-    "mixedlm": Method("MixedLM", "peer", peers.mixedlm),
-    "gpboost": Method("GPBoost", "peer", peers.gpboost),
-    "bcf": Method("BCF", "peer", peers.bcf),
+    "forest": Method("Causal forest", "peer", library.forest, WITH_PLANTED),
+    "mixedlm": Method("MixedLM", "peer", peers.mixedlm, WITH_PLANTED),
+    "mixedlm_no_slopes": Method(
+        "MixedLM, two random terms", "peer", partial(peers.mixedlm, slopes=False)
+    ),
+    "dr_learner": Method("DR-learner", "peer", peers.dr_learner, WITH_PLANTED),
+    "gpboost": Method("GPBoost", "peer", peers.gpboost, WITH_PLANTED),
+    "bcf": Method("BCF", "peer", peers.bcf, WITH_PLANTED),
     "mixedlm_correct": Method(
         "MixedLM, true terms", "reference", peers.mixedlm_correct, ("mixed_linear",)
     ),

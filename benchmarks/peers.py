@@ -1,4 +1,4 @@
-"""Other packages' models with unit effects: statsmodels, GPBoost and stochtree."""
+"""Other packages' models: statsmodels, GPBoost, stochtree and EconML."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import qr
 from scipy.special import ndtr
 
 from benchmarks.task import Answers, Task, summarise
@@ -24,7 +25,7 @@ def history(frame: pd.DataFrame) -> pd.DataFrame:
         for column in ("outcome", "treatment")
         for lag in (1, 2)
     }
-    return frame.filter(regex=r"^x\d").assign(**lags).astype(float)
+    return frame.filter(regex=r"^(x\d|known_)").assign(**lags).astype(float)
 
 
 def _intercept_and_slope(past: pd.DataFrame, w: np.ndarray) -> np.ndarray:
@@ -41,25 +42,39 @@ def _mixedlm(task: Task, fixed: Design, random: Design) -> Answers:
 
     frame = task.train.frame
     past, w = history(frame), frame.treatment.to_numpy()
+    _, triangle, order = qr(design := fixed(past, w), mode="economic", pivoting=True)
+    independent = np.sort(order[abs(triangle.diagonal()) > 1e-9 * abs(triangle[0, 0])])
     with task.timing("fit"):
-        fit = MixedLM(frame.outcome.to_numpy(), fixed(past, w), frame.unit, random(past, w)).fit()
+        fit = MixedLM(
+            frame.outcome.to_numpy(), design[:, independent], frame.unit, random(past, w)
+        ).fit()
     task.measured["converged"] = bool(fit.converged)
     return MixedPredictor(
-        _under_both_arms(fixed, task.test.frame) @ fit.fe_params,
+        _under_both_arms(fixed, task.test.frame)[..., independent] @ fit.fe_params,
         _under_both_arms(random, task.test.frame),
         np.asarray(fit.cov_re),
         Normal(np.sqrt(fit.scale)),
     ).answer(task)
 
 
-def mixedlm(task: Task) -> Answers:
-    """Every term interacts with treatment; the random intercept and slope are correlated."""
+def mixedlm(task: Task, slopes: bool = True) -> Answers:
+    """Every term interacts with treatment, and any known period has its own level.
+
+    The random terms are correlated, and are those of `MixedEffects`: the intercept, the treatment
+    and, with `slopes`, the treatment times each covariate that changes, if at most 12 do.
+    """
+    changes = task.train.frame.groupby("unit")[list(task.train.covariates)].nunique().max() > 1
+    varying = list(changes.index[changes]) if slopes and changes.sum() <= 12 else []
 
     def fixed(past: pd.DataFrame, w: np.ndarray) -> np.ndarray:
         terms = np.column_stack([np.ones(len(past)), past])
-        return np.hstack([terms, w[:, None] * terms])
+        periods = [pd.get_dummies(past.known_time)] if "known_time" in past else []
+        return np.hstack([terms, w[:, None] * terms, *periods])
 
-    return _mixedlm(task, fixed, _intercept_and_slope)
+    def random(past: pd.DataFrame, w: np.ndarray) -> np.ndarray:
+        return np.hstack([_intercept_and_slope(past, w), w[:, None] * past[varying]])
+
+    return _mixedlm(task, fixed, random)
 
 
 def mixedlm_correct(task: Task) -> Answers:
@@ -75,11 +90,12 @@ def mixedlm_correct(task: Task) -> Answers:
 def gpboost(task: Task) -> Answers:
     """Boosted trees with a random intercept and treatment slope, in the scenario's family.
 
-    A fifth of the rows choose the learning rate and the trees' size and number.
+    A fifth of the rows choose the learning rate and the trees' size and number. Boosting leaves
+    part of the average effect in the random slopes, so new units' are centred on their mean.
     """
     import gpboost as gpb
 
-    frame, family = task.train.frame, task.train.likelihood
+    frame, family = task.train.frame, task.train.likelihood or "normal"
     likelihood = {"normal": "gaussian", "poisson": "poisson", "bernoulli": "bernoulli_logit"}
 
     def features(past: pd.DataFrame, w: np.ndarray) -> np.ndarray:
@@ -133,8 +149,55 @@ def gpboost(task: Task) -> Answers:
         for arm in _under_both_arms(features, task.test.frame)
     ]
     design = _under_both_arms(_intercept_and_slope, task.test.frame)
-    covariance = np.diag(variances[-2:])
-    return MixedPredictor(np.stack(fixed), design, covariance, families[family]).answer(task)
+    first = ~frame.unit.duplicated().to_numpy()
+    means = [
+        booster.predict(
+            x[first],
+            group_data_pred=unit[first],
+            group_rand_coef_data_pred=np.full(first.sum(), arm),
+            pred_latent=True,
+        )["random_effect_mean"].mean()
+        for arm in (0.0, 1.0)
+    ]
+    centre = np.diff(means, prepend=0)
+    # The fitted variances are about 0, so they include the square of that mean.
+    covariance = np.diag((variances[-2:] - centre**2).clip(0))
+    shifted = np.stack(fixed) + design @ centre
+    return MixedPredictor(shifted, design, covariance, families[family]).answer(task)
+
+
+def dr_learner(task: Task) -> Answers:
+    """EconML's doubly robust learner with boosted trees, cross-fitted by unit.
+
+    It also sees each unit's running means, and its trees model what a linear fit leaves.
+    """
+    from econml.dr import DRLearner
+    from sklearn.ensemble import HistGradientBoostingClassifier as Classifier
+    from sklearn.ensemble import HistGradientBoostingRegressor as Regressor
+
+    def features(frame: pd.DataFrame) -> np.ndarray:
+        w, y = frame.treatment.astype(float), frame.outcome
+        rows = pd.DataFrame({"off": 1 - w, "on": w, "y_off": (1 - w) * y, "y_on": w * y})
+        before = (rows.groupby(frame.unit).cumsum() - rows).to_numpy()
+        counts, means = before[:, :2], before[:, 2:] / before[:, :2].clip(1)
+        contrast = counts.all(1) * (means[:, 1] - means[:, 0])
+        return np.column_stack([history(frame), counts, means, contrast])
+
+    frame, x = task.train.frame, features(task.train.frame)
+    linear = np.column_stack([np.ones(len(x)), x])
+    settings = {"early_stopping": True, "max_iter": 500, "random_state": task.seed}
+    learner = DRLearner(
+        model_propensity=Classifier(**settings, max_depth=3),
+        model_regression=Regressor(**settings),
+        model_final=Regressor(**settings, max_depth=3, min_samples_leaf=50, learning_rate=0.05),
+        min_propensity=0.05,
+        cv=5,
+        random_state=task.seed,
+    )
+    with task.timing("fit"):
+        rest = frame.outcome - linear @ np.linalg.lstsq(linear, frame.outcome)[0]
+        learner.fit(rest, frame.treatment, X=x, groups=frame.unit)
+    return Answers({"past": pd.DataFrame({"mean": learner.effect(features(task.test.frame))})})
 
 
 def bcf(task: Task) -> Answers:

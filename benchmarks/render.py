@@ -11,8 +11,9 @@ import pandas as pd
 from benchmarks import calibration, figure, scale
 from benchmarks.methods import METHODS, TABLE_SCENARIOS
 from benchmarks.results import Results
-from benchmarks.targets import targets
+from benchmarks.targets import planted_errors, targets
 from benchmarks.task import MAIN_SCENARIO, PLAN
+from benchmarks.worlds import PLANTED, REAL, WORLDS
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -86,6 +87,33 @@ def _plans(results: Results) -> str:
     return "\n\n".join(tables)
 
 
+def _worlds(results: Results) -> str:
+    columns = {key: name for key, name in BOTH.items() if "seconds" not in key}
+    columns |= {"spread": "sd of the estimates", "true_spread": "true sd"}
+    rows = [
+        [f"`{world}`", METHODS[name].label]
+        + [_mean_and_sd(results.values(name, world, key), key) for key in columns]
+        for world in WORLDS
+        for name in ("cdvae", "release")
+        if world not in PLANTED
+    ]
+    return _markdown(["world", "method", *columns.values()], rows)
+
+
+def _planted(results: Results) -> str:
+    def row(name: str, kind: str) -> list[str]:
+        errors = planted_errors(results, name, kind)
+        seeds = min(results.seeds(name, f"{panel}_{kind}") for panel in REAL)
+        return [METHODS[name].label, str(seeds), *(f"{e:.3f}" for e in (*errors, errors.mean()))]
+
+    methods = [name for name in METHODS if any(results.seeds(name, world) for world in PLANTED)]
+    header = ["method", "seeds", *(f"`{panel}`" for panel in REAL), "mean"]
+    return "\n\n".join(
+        f"A {kind} effect:\n\n{_markdown(header, [row(name, kind) for name in methods])}"
+        for kind in ("constant", "varied")
+    )
+
+
 def _ordering(results: Results) -> str:
     def verdict(scenario: str, given: str, method: str, others: Sequence[str]) -> str:
         ratios = [results.ratio(method, other, scenario, f"rmse_{given}") for other in others]
@@ -134,6 +162,8 @@ def sections(results: Results) -> dict[str, str]:
     return {
         "targets": _targets(results),
         **{scenario: _scenario(results, scenario) for scenario in TABLE_SCENARIOS},
+        "worlds": _worlds(results),
+        "planted": _planted(results),
         "ordering": _ordering(results),
         "scale": _scale(results),
         "plans": _plans(results),

@@ -12,12 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
-# Not imported from the other benchmarks, which would import this tree's package.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 #: Each case's scenario, its size if that is not the usual one, the estimator and its settings.
 CASES = {
@@ -62,6 +63,15 @@ def measure(case: str, seed: int) -> dict[str, float]:
     return found
 
 
+@contextmanager
+def package_at(revision: str) -> Iterator[Path]:
+    """A temporary folder that holds the package as it was."""
+    archive = subprocess.check_output(["git", "archive", revision, "cdvae_pyro"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
+
+
 def _under(tree: Path, case: str, seed: int) -> dict[str, float]:
     command = [sys.executable, "-P", __file__, "", "--here", "--cases", case, "--seeds", str(seed)]
     environment = os.environ | ONE_THREAD | {"PYTHONPATH": str(tree)}
@@ -79,11 +89,9 @@ def main() -> None:
         print(json.dumps(measure(arguments.cases[0], arguments.seeds[0])))
         return
     ratios = {}
-    with tempfile.TemporaryDirectory() as earlier:
-        archive = subprocess.check_output(["git", "archive", arguments.revision], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+    with package_at(arguments.revision) as earlier:
         for case in arguments.cases:
-            pairs = [[_under(t, case, s) for t in (Path(earlier), ROOT)] for s in arguments.seeds]
+            pairs = [[_under(t, case, s) for t in (earlier, ROOT)] for s in arguments.seeds]
             then, now = (pd.DataFrame(list(side)) for side in zip(*pairs, strict=True))
             errors = now.filter(like="RMSE").mean() / then.filter(like="RMSE").mean()
             ratios[case] = pd.concat([errors, (now / then).median().drop(errors.index)])

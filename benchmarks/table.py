@@ -4,17 +4,17 @@ import argparse
 import os
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import nullcontext
 
 from benchmarks.cache import Cell
 from benchmarks.methods import METHODS, TABLE_SCENARIOS, TARGET_SCENARIOS
-
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+from benchmarks.revision import ONE_THREAD, ROOT, package_at
+from benchmarks.worlds import WORLDS
 
 
 def _arguments() -> argparse.Namespace:
     groups = sorted({method.group for method in METHODS.values()})
-    scenarios = TABLE_SCENARIOS + TARGET_SCENARIOS
+    scenarios = (*TABLE_SCENARIOS, *TARGET_SCENARIOS, *WORLDS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one seed of small panels")
     parser.add_argument(
@@ -38,14 +38,15 @@ def _arguments() -> argparse.Namespace:
 
 def run(cell: Cell) -> bool:
     """Run one cell, report it in a line, and say whether it succeeded."""
-    command = [sys.executable, "-m", "benchmarks.cell", cell.method, cell.scenario, str(cell.seed)]
-    process = subprocess.run(
-        command + ["--quick"] * cell.quick,
-        cwd=Path(__file__).parents[1],
-        env=os.environ | ONE_THREAD,
-        capture_output=True,
-        text=True,
-    )
+    arguments = [cell.method, cell.scenario, str(cell.seed), *["--quick"] * cell.quick]
+    revision = METHODS[cell.method].revision
+    with package_at(revision) if revision else nullcontext(ROOT) as package:
+        process = subprocess.run(
+            [sys.executable, "-P", "-m", "benchmarks.cell", *arguments],
+            env=os.environ | ONE_THREAD | {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}"},
+            capture_output=True,
+            text=True,
+        )
     if process.returncode:
         print(f"{cell.path.stem}: failed\n{process.stderr}", file=sys.stderr, flush=True)
         return False

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.methods import METHODS
 from benchmarks.results import Results
 from benchmarks.task import MAIN_SCENARIO as MAIN
 from benchmarks.task import PLAN
+from benchmarks.worlds import PLANTED, REAL, WORLDS
 
 PAST_ONLY = ("rmsm", "crn", "forest")
 WITH_UNIT_EFFECTS = ("mixedlm", "gpboost", "bcf")
@@ -40,13 +42,15 @@ class Target:
 
 def targets(results: Results) -> Iterator[Target]:
     yield from _accuracy(results)
+    yield from _elsewhere(results)
     yield from _coverage(results)
     yield from _speed(results)
 
 
 def _accuracy(results: Results) -> Iterator[Target]:
     limits = {
-        MAIN: 0.07,
+        MAIN: 0.063,
+        "tangled": 0.07,
         "exponential_small": 0.19,
         "autoregressive": 0.5,
         "counts": 1.0,
@@ -78,9 +82,40 @@ def _accuracy(results: Results) -> Iterator[Target]:
         yield Target(MAIN, measure, worst, 0.5)
 
 
+def planted_errors(results: Results, method: str, kind: str) -> np.ndarray:
+    """Each real panel's RMSE of τ. A peer has the better of its two answers, if it has two."""
+    givens = ("all", "past") if METHODS[method].group == "peer" else ("all",)
+    errors = [[results.mean(method, f"{p}_{kind}", f"rmse_{g}") for p in REAL] for g in givens]
+    return np.fmin.reduce(errors)
+
+
+def _elsewhere(results: Results) -> Iterator[Target]:
+    def over_constant(world: str) -> float:
+        return results.ratio("cdvae", "cdvae", world, "rmse_all", "true_spread")
+
+    spread = results.mean("cdvae", "parallel_trial_300", "spread")
+    yield Target("parallel_trial_300", "Sd of the estimated effects, truly 0", spread, 0.5)
+    yield Target("spend", "RMSE τ ÷ the constant's", over_constant("spend"), 0.9)
+    gaps = pd.concat([results.values("cdvae", world, "gap") for world in WORLDS])
+    measure = f"Mean `ite` within one se of `average_effect` ({len(gaps)} runs)"
+    yield Target("other worlds", measure, (gaps <= 1).mean(), at_least=0.9)
+
+    constant, varied = (planted_errors(results, "cdvae", kind) for kind in ("constant", "varied"))
+    yield Target("planted", "RMSE τ, constant, mean", constant.mean(), 0.12)
+    yield Target("planted", "RMSE τ, constant, worst panel", constant.max(), 0.25)
+    yield Target("planted", "RMSE τ, varied, mean", varied.mean(), 0.46)
+    worst = np.max([over_constant(f"{panel}_varied") for panel in REAL])
+    yield Target("planted", "RMSE τ, varied ÷ the constant's, worst panel", worst, 0.85)
+    peers = [n for n, m in METHODS.items() if m.group == "peer" and set(PLANTED) <= {*m.scenarios}]
+    for kind, ours in (("constant", constant), ("varied", varied)):
+        best = np.min([planted_errors(results, peer, kind).mean() for peer in peers])
+        yield Target("planted", f"RMSE τ, {kind}, mean ÷ the best peer's", ours.mean() / best, 1)
+
+
 def _coverage(results: Results) -> Iterator[Target]:
     for scenario in METHODS["cdvae"].scenarios:
-        if "10x" in scenario:
+        varies = scenario not in WORLDS or scenario.endswith(("varied", "spend"))
+        if "10x" in scenario or not varies:
             continue
         ceiling = math.inf if scenario == "homogeneous" else 0.95
         for given in ("all", "past"):
@@ -95,8 +130,8 @@ def _speed(results: Results) -> Iterator[Target]:
     for peer, limit in (("forest", 1 / 4), ("bcf", 1 / 8)):
         ratio = results.ratio("cdvae", peer, MAIN, "fit_seconds")
         yield Target(MAIN, f"Fit time ÷ {METHODS[peer].label}'s", ratio, limit)
-    ratio = results.ratio("mixed_effects_no_slopes", "mixedlm", MAIN, "fit_seconds")
-    yield Target(MAIN, "MixedEffects' fit time ÷ MixedLM's, same random terms", ratio, 1 / 2)
+    ratio = results.ratio("mixed_effects_no_slopes", "mixedlm_no_slopes", MAIN, "fit_seconds")
+    yield Target(MAIN, "MixedEffects' fit time ÷ MixedLM's, two random terms", ratio, 1 / 2)
     for given in ("all", "past"):
         ratio = results.ratio("cdvae", "cdvae", MAIN, f"ite_{given}_seconds", "fit_seconds")
         yield Target(

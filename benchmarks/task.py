@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.cache import Cell
+from benchmarks.worlds import WORLDS, World, for_peers
 from cdvae_pyro import simulate
 
 PROB = 0.9
@@ -37,6 +38,8 @@ class Answers:
     effects: Mapping[Any, pd.DataFrame]
     outcome: np.ndarray | None = None
     plan: pd.DataFrame | None = None
+    #: The average effect's ``estimate`` and ``se``, over the supported rows.
+    average: pd.Series | None = None
 
 
 class Meter:
@@ -59,14 +62,18 @@ class Meter:
 class Task(Meter):
     """Units to fit, new units to score, and a record of what was measured on the way."""
 
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: Cell, peer: bool) -> None:
         super().__init__()
         self.cell, self.seed = cell, cell.seed
+        self.wants_plan = cell.scenario == MAIN_SCENARIO
+        if cell.scenario in WORLDS:
+            frame = WORLDS[cell.scenario](cell.seed)
+            self.train = self.test = World(for_peers(frame) if peer else frame)
+            return
         name = MAIN_SCENARIO if cell.scenario in RESIZED else cell.scenario
         size = (QUICK_UNITS, QUICK_PERIODS) if cell.quick else RESIZED.get(cell.scenario, ())
         self.train = simulate.SCENARIOS[name](*size, seed=cell.seed)
         self.test = self.train.new_units(QUICK_UNITS if cell.quick else 500)
-        self.wants_plan = cell.scenario == MAIN_SCENARIO
 
     def chosen_before(self) -> Any:
         """The settings that this method's search chose on seed 0, for other seeds to reuse."""

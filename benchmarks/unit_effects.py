@@ -28,12 +28,20 @@ class MixedPredictor:
 
     def answer(self, task: Task) -> Answers:
         frame, rng = task.test.frame, np.random.default_rng(task.seed)
-        shape = (frame.unit.nunique(), frame.time.nunique())
-        y, w = (frame[name].to_numpy().reshape(shape) for name in ("outcome", "treatment"))
+        lengths = frame.groupby("unit").size().to_numpy()
+        present = np.arange(lengths.max()) < lengths[:, None]
+
+        def by_unit(values: np.ndarray) -> np.ndarray:
+            """``[arm, row, ...]`` as ``[arm, unit, position, ...]``. A design of 0 says nothing."""
+            padded = np.zeros((len(values), *present.shape, *values.shape[2:]))
+            padded[:, present] = values
+            return padded
+
+        y, w = by_unit(frame[["outcome", "treatment"]].to_numpy().T)
         # In whitened effects the prior is standard normal, even if the covariance is singular.
         variances, axes = np.linalg.eigh(self.covariance)
-        design = (self.design @ (axes * np.sqrt(variances.clip(0)))).reshape(2, *shape, -1)
-        fixed = self.fixed.reshape(2, *shape)
+        design = by_unit(self.design @ (axes * np.sqrt(variances.clip(0))))
+        fixed = by_unit(self.fixed)
         factual = np.where(w, fixed[1], fixed[0]), np.where(w[..., None], design[1], design[0]), y
 
         def potential_outcomes(seen: int, periods: slice) -> np.ndarray:
@@ -41,13 +49,11 @@ class MixedPredictor:
             effects = self._draw(*(values[:, :seen] for values in factual), rng=rng)
             return self.family.mean(fixed[:, :, periods, None] + design[:, :, periods] @ effects)
 
-        steps = [potential_outcomes(now, slice(now, now + 1)) for now in range(shape[1])]
-        given = {"all": potential_outcomes(shape[1], slice(None)), "past": np.concat(steps, axis=2)}
-        effects = {
-            name: summarise((arms[1] - arms[0]).reshape(-1, DRAWS)) for name, arms in given.items()
-        }
+        steps = [potential_outcomes(now, slice(now, now + 1)) for now in range(y.shape[1])]
+        given = {"all": potential_outcomes(len(steps), slice(None)), "past": np.concat(steps, 2)}
+        effects = {name: summarise((arms[1] - arms[0])[present]) for name, arms in given.items()}
         untreated, treated = given["past"].mean(-1)
-        return Answers(effects, np.where(w, treated, untreated).ravel())
+        return Answers(effects, np.where(w, treated, untreated)[present])
 
     def _draw(
         self, fixed: np.ndarray, design: np.ndarray, y: np.ndarray, *, rng: np.random.Generator
