@@ -72,15 +72,12 @@ class NetworkDecoder(Decoder):
         hidden, state = self.representation(inputs, state)
         deep = self.readout(hidden).split(self.outputs, -1)
         steady, bumps = self._steady_terms(batch, mean), self.curves.basis(batch.inputs)
-        steady_clipped, clipped = (
-            v.clamp(-plan.effect_bound, plan.effect_bound) for v in (steady, inputs)
-        )
-        linear = [(steady, inputs), *[(steady_clipped, clipped)] * len(plan.centre)]
+        clipped = [v.clamp(-plan.effect_bound, plan.effect_bound) for v in (steady, inputs)]
+        linear = [[steady, inputs], *[clipped] * len(plan.centre)]
         smooth = list(self.curves(bumps).unbind(-1))
         smooth[0] = smooth[0] + self.calendar.at(batch.period, batch.trend)[..., 0]
 
-        sizes, powers = batch.read(plan.stretching) * self.log_units, self.stretch.weight.tanh()
-        logs = self.stretch(sizes, powers).split(self.outputs, -1)
+        logs = self._log_stretches(batch).split(self.outputs, -1)
         on_eta = torch.arange(self.outputs, device=inputs.device) <= self.linear_dim
         # The baseline's network speaks in each row's own spread, which is wider in a first one.
         wider = torch.where(on_eta[:, None, None], batch.spread[..., None, :, :] / self.spread, 1)
@@ -138,6 +135,12 @@ class NetworkDecoder(Decoder):
         terms = [*batch.read(plan.steady).unbind(-1)]
         terms += [2 * (mean[..., k] - plan.centre[k]) for k in plan.following]
         return torch.stack(torch.broadcast_tensors(*terms), -1) if terms else batch.inputs[..., :0]
+
+    def _log_stretches(self, batch: Batch) -> Tensor:
+        if not self.plan.stretching:
+            return batch.inputs.new_zeros(self.stretch.weight.shape[-1])
+        sizes = batch.read(self.plan.stretching) * self.log_units
+        return self.stretch(sizes, self.stretch.weight.tanh())
 
     def _bound_noise(self, parts: list[Tensor], log_stretch: Tensor, batch: Batch) -> None:
         """Anchor ``log_scale`` and limit all of it but its intercept, in place."""

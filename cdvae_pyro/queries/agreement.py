@@ -54,10 +54,8 @@ def _means(
         counted = present & torch.from_numpy(used)[rows]
         for member, (_, drawn) in enumerate(certain.drawn(records, chunk, "all", 4 * count, 0)):
             for sign, value in zip((1, -1), records.encoding.treatment.contrast, strict=True):
-                outcome, (contrast,) = (
-                    drawn.under(value),
-                    drawn.decoded.contrasts(torch.tensor(value)),
-                )
+                outcome = drawn.under(value)
+                (contrast,) = drawn.decoded.contrasts(torch.tensor(value))
                 moved = replace(outcome, eta=outcome.eta + step * contrast)
                 found = torch.stack([outcome.mean, (moved.mean - outcome.mean) / 0.01]).mean(1)
                 totals[:, member] += sign * found[:, counted].double().sum(1).numpy()
