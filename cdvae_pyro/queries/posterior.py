@@ -95,7 +95,7 @@ class Posterior:
         """
         panel = records.panel
         recorded = np.where(np.isnan(panel.outcome), -1, np.arange(len(panel)))
-        last = np.maximum.reduceat(recorded, np.cumsum(panel.lengths) - panel.lengths)
+        last = np.maximum.reduceat(recorded, panel.starts[:-1])
         pending = np.arange(len(panel)) > last[panel.unit_of_row]
         pending &= given == "all" and self.cross_fitted and not paths
         chunks = partial(self.chunks, records, given, draws, seed, None)
