@@ -9,8 +9,8 @@ from cdvae_pyro.version import __version__
 
 # Written out, because the modules that define them take seconds to import.
 LIKELIHOODS = (
-    "normal", "student_t", "lognormal", "gamma", "hurdle_lognormal", "hurdle_gamma", "bernoulli",
-    "poisson", "negative_binomial", "zero_inflated_poisson",
+    "normal", "student_t", "lognormal", "gamma", "growth", "hurdle_lognormal", "hurdle_gamma",
+    "bernoulli", "poisson", "negative_binomial", "zero_inflated_poisson",
 )  # fmt: skip
 SCENARIOS = (
     "exponential", "counts", "binary", "mixed_linear", "homogeneous", "responsive", "confounded",

@@ -10,6 +10,7 @@ from cdvae_pyro.panel.cells import CODE, NUMBER, TEXT, Cells, is_blank, matches,
 from cdvae_pyro.panel.clock import MONTH_DOT_YEAR, blame_distinct
 from cdvae_pyro.panel.columns import listed, quoted
 from cdvae_pyro.panel.dates import names_a_day, parse_dates
+from cdvae_pyro.panel.kinds import Arms, column_of
 from cdvae_pyro.panel.tables import Table
 from cdvae_pyro.panel.units import PLAIN_INTEGER
 
@@ -28,7 +29,8 @@ def type_columns(
     A stray word leaves its column as text, for ``Panel`` to point at if the column is in use.
     """
     columns = table.columns
-    quantities = (columns.time, columns.treatment, columns.outcome, columns.exposure)
+    amounts = [column_of(kind) for kind in columns.kinds if not isinstance(kind, Arms)]
+    quantities = (columns.time, *amounts, columns.outcome, columns.exposure)
     typed = {columns.unit: _ids(table.cells(columns.unit))}
     texts: dict[str, pd.Series] = {}
     marks: dict[str, set[str]] = {}

@@ -15,6 +15,7 @@ from cdvae_pyro.data.sheet import Sheet, title_note
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.cells import spell
 from cdvae_pyro.panel.columns import Columns, listed, loose
+from cdvae_pyro.panel.kinds import Arms
 from cdvae_pyro.panel.tables import Table
 
 
@@ -69,8 +70,8 @@ def read_parquet(data: bytes, columns: Columns, notes: list[str]) -> Table:
 def read_stata(data: bytes, columns: Columns, notes: list[str]) -> Table:
     """Return a Stata file's table.
 
-    Value labels make a covariate categorical if all its values have one. The treatment keeps
-    its codes unless ``treated`` is one of its labels.
+    Value labels make a covariate categorical, and name arms, if all its values have one. A dose
+    keeps its numbers. So do other treatments, if ``treated`` or a reference is none of the labels.
     """
     with (
         _opening("a Stata file"),
@@ -82,7 +83,9 @@ def read_stata(data: bytes, columns: Columns, notes: list[str]) -> Table:
     table = _table(frame, columns, notes)
     stored = dict(zip(table.frame.columns, frame.columns, strict=True))
 
-    for name in (columns.treatment, *columns.covariates):
+    named = {k.column: k.reference for k in columns.kinds if isinstance(k, Arms)}
+    named |= {kind: str(columns.treated) for kind in columns.kinds if isinstance(kind, str)}
+    for name in (*named, *columns.covariates):
         codes = table.frame[name].dropna()
         if name == columns.time or not any(codes.isin(list(s)).all() for s in label_sets):
             continue
@@ -90,7 +93,7 @@ def read_stata(data: bytes, columns: Columns, notes: list[str]) -> Table:
         if labelled is None:
             continue
         labels = {loose(label) for label in labelled.cat.categories}
-        if name != columns.treatment or loose(str(columns.treated)) in labels:
+        if named.get(name) is None or loose(str(named[name])) in labels:
             table.frame[name] = labelled
             notes.append(f"Column {name!r} was read by its value labels.")
     return table

@@ -1,7 +1,7 @@
 """From a file on disk to a panel."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from cdvae_pyro.data.delimited import read_delimited
 from cdvae_pyro.data.formats import read_parquet, read_stata, read_workbook
 from cdvae_pyro.data.numerals import MARKS
 from cdvae_pyro.errors import PanelError, SettingError
-from cdvae_pyro.panel.columns import Columns, Label
+from cdvae_pyro.panel.columns import Columns
+from cdvae_pyro.panel.kinds import Kind, Label
 from cdvae_pyro.panel.panel import Panel
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -21,7 +22,7 @@ def read_panel(
     *,
     unit: str,
     time: str,
-    treatment: str,
+    treatment: Kind | Sequence[Kind],
     outcome: str,
     covariates: Iterable[str] = (),
     exposure: str | None = None,

@@ -15,6 +15,7 @@ from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.estimators.choice import suited_family
 from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.inference.checkpoints import Checkpoint
+from cdvae_pyro.inference.covariates import learn_transition
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble, Parts
 from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
@@ -46,11 +47,14 @@ from cdvae_pyro.terms import CHUNK_ROWS, Encoding, Records
 from cdvae_pyro.terms import terms as t
 from cdvae_pyro.terms.inputs import MANY_COLUMNS
 from cdvae_pyro.terms.spikes import refuse_spikes
+from cdvae_pyro.terms.treatment import check_varies
 
 Part = TypeVar("Part")
 MOST_MEMBERS = 20
 #: Where hidden layers clip their inputs, and the sizes in the propensity's :class:`Logistic`.
 INPUT_BOUND, PROPENSITY_WIDTH, PROPENSITY_GAINS = 5.0, 12, (2, 8)
+#: How far the history may move the log of a spread.
+NOISE_RANGE = 1.5
 
 
 def resolve(setting: str, value: Any, named: Mapping[str, Callable[[], Part]], base: type) -> Part:
@@ -137,7 +141,7 @@ class Estimator:
         """
         check_seed(seed)
         place, (self, records) = _device(device), self._settled(panel)
-        blueprint = self._blueprint(records.encoding, Transition.learn(records))
+        blueprint = self._blueprint(records.encoding, learn_transition(records))
         with seeded(seed):
             ensemble = blueprint.build(self.members)
         _check_folds(panel, ensemble)
@@ -171,7 +175,7 @@ class Estimator:
         """
         check_draws(draws, seed)
         self, records = self._settled(panel)
-        blueprint = self._blueprint(records.encoding, Transition.untrained(records.encoding))
+        blueprint = self._blueprint(records.encoding, Transition.still(records.encoding))
         chunks = partial(prior_chunks, blueprint, records, draws, seed)
         name, every = f"{panel.columns.outcome} under the prior", np.ones(len(panel), bool)
         source = partial(by_row, records, chunks, Drawn.replicates, draws, every)
@@ -189,11 +193,7 @@ class Estimator:
                 f"Expected a Panel, not {type(panel).__name__}. Name the columns first: "
                 "Panel(table, unit=..., time=..., treatment=..., outcome=..., covariates=[...])."
             )
-        if len(np.unique(panel.treatment[panel.complete])) < 2:
-            raise PanelError(
-                f"Treatment {panel.columns.treatment!r} never varies among the rows that have an "
-                f"outcome {panel.columns.outcome!r}, so no effect can be learned."
-            )
+        check_varies(panel)
         if self.likelihood == "auto":
             self = replace(self, likelihood=suited_family(panel))
         if self.family().refuses_spikes:
@@ -208,7 +208,9 @@ class Estimator:
         every = tuple(range(len(encoding.inputs)))
         hidden = Hidden(every, INPUT_BOUND, widths=(PROPENSITY_WIDTH,), recurrent=False)
         # Its curves are finer than the outcome's: an average needs only one of the two to be right.
-        propensity = Logistic(hidden, bumps(encoding, knots=9, last=2.2), *PROPENSITY_GAINS)
+        propensity = Logistic(
+            hidden, bumps(encoding, knots=9, last=2.2), *PROPENSITY_GAINS, NOISE_RANGE
+        )
         reads = latest_inputs(encoding)
         architecture = Architecture(self.decoder(encoding), propensity, reads, INPUT_BOUND, True)
         return Blueprint(encoding, architecture, transition, self.parts())

@@ -5,7 +5,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from cdvae_pyro.arguments import check_whole
 from cdvae_pyro.errors import SettingError
-from cdvae_pyro.estimators.base import INPUT_BOUND, Estimator, bumps, latest_inputs, resolve
+from cdvae_pyro.estimators.base import (
+    INPUT_BOUND,
+    NOISE_RANGE,
+    Estimator,
+    bumps,
+    latest_inputs,
+    resolve,
+)
 from cdvae_pyro.guides.encoder import Encoder, RecurrentEncoder
 from cdvae_pyro.inference.clusters import adopt_mixture
 from cdvae_pyro.inference.confirmation import confirm
@@ -20,6 +27,7 @@ from cdvae_pyro.models.latent import LATENTS, Latent
 from cdvae_pyro.models.priors import PRIORS, GaussianMixture, Prior, StandardNormal
 from cdvae_pyro.terms import Encoding, Records
 from cdvae_pyro.terms.terms import OutcomeLags, RecordSoFar, Sizes
+from cdvae_pyro.terms.treatment import Treatment
 
 # None stands for what is built into the decoder and the model.
 HEADS: dict[str, Callable[[], Heads | None]] = {"linear": lambda: None, "mlp": MLPHeads}
@@ -30,7 +38,7 @@ GUIDES: dict[str, Callable[[], Encoder | None]] = {
 
 #: The hidden layers on a window of history. An LSTM in their place is as wide as the first.
 WIDTHS = (32, 24)
-NOISE_RANGE, EFFECT_BOUND = 1.5, 4.0
+EFFECT_BOUND = 4.0
 
 PACE = Pace(annealing=160, cells=2000, learning_rate=0.02)
 #: Networks that must learn what the evidence guide computes need more and smaller steps.
@@ -124,6 +132,7 @@ class CDVAE(Estimator):
             hidden,
             bumps(encoding, knots=5, last=1.6),
             encoding.treatment.centre,
+            *_effects(encoding.treatment),
             NOISE_RANGE,
             stretching=tuple(sizes),
             steady=(0, *inputs.positions(OutcomeLags, column=0)) if exact else (0,),
@@ -147,3 +156,12 @@ class CDVAE(Estimator):
             parts = replace(parts, prior=mixture)
         confirm(ensemble, records)
         return parts
+
+
+def _effects(kind: Treatment) -> tuple[tuple[tuple[int, ...], ...], int]:
+    """One free effect for each treatment, which its arms share, and a shrunk one for other terms."""
+    groups: dict[tuple[int, bool], tuple[int, ...]] = {}
+    for k, (i, arm) in enumerate(kind.mains):
+        groups[i, arm > 0] = (*groups.get((i, arm > 0), ()), k)
+    own = [(k,) for k in range(len(kind.terms)) if (k,) not in groups.values()]
+    return (*groups.values(), *own), len(groups)

@@ -43,9 +43,13 @@ def suited_family(panel: Panel) -> str:
     # or pile up at a ceiling.
     counted = np.quantile(outcome, 0.05) <= 1 and errors.var() > outcome.mean() / 2
     capped = np.sum(outcome == outcome.max()) > 2 + len(outcome) / 100
-    # Zeros are a kind of their own if both arms have many, and no small counts lead up from them.
-    apart = all(zeros[panel.complete & (panel.treatment == arm)].mean() > 0.02 for arm in (0, 1))
+    # Zeros are a kind of their own if all arms have many, and no small counts lead up from them.
+    more = _treatments(panel, np.flatnonzero(panel.complete)).T > 0
+    arms = [arm for arm in (*more, *~more) if arm.any()]
+    apart = all(zeros[panel.complete][arm].mean() > 0.02 for arm in arms)
     small = "count" in possible and np.quantile(outcome[outcome > 0], 0.05) <= 2
+    if "hurdle" in possible and not small and _grows(panel) and not _adds(panel):
+        return "growth"
     if "hurdle" in possible and apart and not small and not capped:
         return "hurdle_" + _best_on_log_scale(panel)[1]
     if "count" in possible and counted and not capped:
@@ -66,6 +70,31 @@ def suited_family(panel: Panel) -> str:
     return "student_t" if heavy and not lopsided and not recurring else plain
 
 
+def _grows(panel: Panel) -> bool:
+    """Whether the outcome changes by shares of itself, and zeros are for good.
+
+    The errors of those shares must be far likelier than errors of the outcome itself, and less
+    skewed than errors of its log.
+    """
+    outcome = np.where(panel.outcome > 0, panel.outcome, np.nan)
+    before = np.where(np.diff(panel.unit_of_row, prepend=-1) == 0, np.roll(panel.outcome, 1), np.nan)
+    ratios = outcome / np.where(before > 0, before, np.nan)
+    if (outcome[before == 0] > 0).any() or np.mean(ratios[panel.complete] > 0) < 0.5:
+        return False
+
+    (plain, sizes, rows), (logs, log_sizes, _), (shares, share_sizes, _) = (
+        _errors(panel, np.where(ratios > 0, values, np.nan)) for values in (outcome, np.log(outcome), ratios)
+    )
+    if not shares.std() > 1e-6:
+        return False
+    gain = np.log(abs(plain / sizes).mean() * sizes / (abs(shares / share_sizes).mean() * share_sizes * before[rows]))
+    return gain.mean() > 10 * MARGIN and _skew(shares / share_sizes) < _skew(logs / log_sizes)
+
+
+def _skew(errors: np.ndarray) -> float:
+    return float(abs(np.mean((errors - errors.mean()) ** 3)) / errors.std() ** 3)
+
+
 def _adds(panel: Panel) -> bool:
     """Whether the effect is plainly the same at any level, which a log link would read as spread.
 
@@ -75,17 +104,17 @@ def _adds(panel: Panel) -> bool:
     earlier = pd.Series(panel.outcome).groupby(panel.unit_of_row).shift()
     sums = pd.DataFrame({"total": earlier.fillna(0), "count": earlier.notna()})
     total, count = sums.groupby(panel.unit_of_row).cumsum().to_numpy(float)[rows].T
-    y, w, typical = panel.outcome[rows], panel.treatment[rows], np.median(panel.outcome[rows])
+    y, w, typical = panel.outcome[rows], _treatments(panel, rows), np.median(panel.outcome[rows])
     size = (total + max(typical, y.mean() / 10)) / (count + 1)
     baseline = np.column_stack([past, 1 / size])
 
     def fitted(effect: np.ndarray) -> tuple[np.ndarray, float]:
         design = np.column_stack([baseline, effect])
         weights = np.linalg.lstsq(design, y / size, rcond=None)[0]
-        return baseline @ weights[:-1], float(np.sum((y / size - design @ weights) ** 2))
+        return baseline @ weights[: -w.shape[1]], float(np.sum((y / size - design @ weights) ** 2))
 
-    level, adding = fitted(w / size)
-    return len(y) * (fitted(w * level)[1] - adding) > ADDS * adding
+    level, adding = fitted(w / size[:, None])
+    return len(y) * (fitted(w * level[:, None])[1] - adding) > ADDS * adding
 
 
 def _best_on_log_scale(panel: Panel) -> tuple[float, str]:
@@ -104,6 +133,17 @@ def _density(law: Distribution, values: np.ndarray) -> float:
     return float(law.log_prob(torch.from_numpy(values)).mean())
 
 
+def _treatments(panel: Panel, rows: np.ndarray) -> np.ndarray:
+    """For some rows, an indicator of each arm but the references, and each standardised dose."""
+    columns = []
+    for values, labels in zip(panel.by_column.T, panel.labels.values(), strict=True):
+        if labels:
+            columns += [values[rows] == arm for arm in range(1, len(labels))]
+        else:
+            columns.append((values[rows] - np.nanmean(values)) / np.nanstd(values))
+    return np.column_stack(columns).astype(float)
+
+
 def _sample(panel: Panel, outcome: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Some rows, and their design: 1, the previous outcome and treatment, and the covariates."""
     follows = np.diff(panel.unit_of_row, prepend=-1) == 0
@@ -112,8 +152,9 @@ def _sample(panel: Panel, outcome: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = np.flatnonzero(later if later.sum() > complete.sum() / 4 else complete)
     rows = rows[:: len(rows) // 20_000 + 1]
     numbers = [values for values in panel.covariates.values() if isinstance(values, np.ndarray)]
-    before = [np.where(later[rows], values[rows - 1], 0) for values in (outcome, panel.treatment)]
-    past = np.column_stack([*before, *(x[rows] for x in numbers[: min(len(rows) // 20, 30)])])
+    before = np.column_stack([outcome[rows - 1], _treatments(panel, rows - 1)])
+    before = np.where(later[rows, None], before, 0)
+    past = np.column_stack([before, *(x[rows] for x in numbers[: min(len(rows) // 20, 30)])])
     past = np.ma.masked_invalid(past).anom(axis=0).filled(0)
     return rows, np.column_stack([np.ones(len(rows)), past / past.std(0).clip(min=1e-300)])
 
@@ -121,8 +162,9 @@ def _sample(panel: Panel, outcome: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _errors(panel: Panel, outcome: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For a sample of rows: the regression's errors, their size at that level and arm, the rows."""
     rows, past = _sample(panel, outcome)
-    design, y = np.hstack([past, panel.treatment[rows, None] * past]), outcome[rows]
-    sizing, size, y = design[:, [0, 1, past.shape[1]]], np.ones(len(rows)), y - y.mean()
+    w, y = _treatments(panel, rows), outcome[rows]
+    design = np.hstack([past, w[:, :1] * past, w[:, 1:]])
+    sizing, size, y = np.hstack([past[:, :2], w]), np.ones(len(rows)), y - y.mean()
     for _ in range(2):  # The second round keeps the largest outcomes from deciding the first's fit.
         errors = y - design @ np.linalg.lstsq(design / size[:, None], y / size, rcond=None)[0]
         size = sizing @ np.linalg.lstsq(sizing / size[:, None], abs(errors) / size, rcond=None)[0]

@@ -22,7 +22,7 @@ from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.priors import GaussianMixture
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
-from cdvae_pyro.queries.averages import Target, average_table
+from cdvae_pyro.queries.averages import average_table, dose_table
 from cdvae_pyro.queries.coefficients import coefficient_table
 from cdvae_pyro.queries.diagnosis.checks import diagnose
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Run
@@ -32,10 +32,19 @@ from cdvae_pyro.queries.latents import Latents
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan
 from cdvae_pyro.queries.rollouts import Rollout
+from cdvae_pyro.queries.scores import Target
 from cdvae_pyro.queries.support import CommonSupport
 from cdvae_pyro.queries.trajectories import trajectories
 from cdvae_pyro.storage import schema
 from cdvae_pyro.terms import SAMPLE_ROWS, Batch, Encoding, Records
+from cdvae_pyro.terms.contrasts import (
+    OBSERVED,
+    Contrast,
+    Setting,
+    read_contrast,
+    read_setting,
+    standard_contrasts,
+)
 
 
 @methods_in_float32
@@ -46,6 +55,10 @@ class Fit:
     Every method takes a :class:`Panel`, or a table with the training panel's column names. Its
     units may be new. Results are in the outcome's own units, on the response scale, and the same
     ``seed`` gives the same draws.
+
+    A ``treatment`` or ``versus`` is an arm's label, a dose, a :class:`Shift`, ``"observed"``, or a
+    mapping from columns to those, in which any that is left out stays as observed. Left out,
+    ``versus`` is the reference arm, no dose or no shift. With two arms both may be left out.
 
     Attributes
     ----------
@@ -100,8 +113,25 @@ class Fit:
         check_size(cells, len(self.encoding.inputs), "Take some units with panel.select().")
         return records.batch(np.arange(records.panel.n_units))
 
-    def ite(self, panel: Any, given: Given = "all", draws: int = 400, seed: int = 0) -> Draws:
-        """Each row's individual effect, E[Y_t(1) − Y_t(0) | h_t, u].
+    def contrasts(self) -> dict[str, dict[str, Any]]:
+        """By name, the ``treatment`` and ``versus`` of each contrast that reports show unasked.
+
+        These are each arm against its reference, and a modest shift of each dose.
+        """
+        found = standard_contrasts(self.encoding.treatment)
+        return {str(c): {"treatment": c.treatment, "versus": c.versus} for c in found}
+
+    def ite(
+        self,
+        panel: Any,
+        given: Given = "all",
+        draws: int = 400,
+        seed: int = 0,
+        *,
+        treatment: Any = None,
+        versus: Any = None,
+    ) -> Draws:
+        """Each row's individual effect, E[Y_t(treatment) − Y_t(versus) | h_t, u].
 
         Parameters
         ----------
@@ -111,33 +141,42 @@ class Fit:
             Effects given the past come from the member that never trained on the unit, so a
             ranking by them can be tested on the training panel.
         """
-        columns = self.encoding.columns
-        name = f"effect of {columns.treatment} on {columns.outcome}"
-        return self._by_row(name, self.records(panel), given, draws, seed, Drawn.effect)
+        kind = self.encoding.treatment
+        contrast, column = read_contrast(kind, treatment, versus), kind.columns[0]
+        usual = column.bare and [side.add.tolist() for side in contrast.sides] == [[1], [0]]
+        cause = column.name if usual and contrast.sides[1].fixed else contrast
+        name, effect = (
+            f"effect of {cause} on {self.encoding.columns.outcome}",
+            partial(Drawn.effect, sides=contrast.sides),
+        )
+        return self._by_row(name, self.records(panel), given, draws, seed, effect, contrast.sides)
 
     def predict(
         self,
         panel: Any,
-        treatment: int | None = None,
+        treatment: Any = None,
         given: Given = "past",
         draws: int = 400,
         seed: int = 0,
+        *,
+        noise: bool = True,
     ) -> Draws:
-        """Each row's outcome, one step ahead of its observed history, noise included.
+        """Each row's outcome, one step ahead of its observed history.
 
         Parameters
         ----------
-        treatment : {None, 0, 1}
-            The row's treatment. None takes the observed one, and draws a blank one from the
-            propensity.
+        treatment : optional
+            The row's treatment. By default the observed one; a blank is drawn from the propensity.
         given : {"past", "all"}
             With ``"all"``, u has seen the outcome being predicted.
+        noise : bool
+            False gives the expected outcome, whose draws hold only the uncertainty about it.
         """
-        check_choice("treatment", treatment, (None, *map(int, self.encoding.treatment.values)))
-        records, name, value = self.records(panel), self.encoding.columns.outcome, treatment
-        arm = records.panel.treatment if value is None else np.full(len(records.panel), value)
-        outcomes = partial(Drawn.outcomes, treatment=None if value is None else float(value))
-        return self._by_row(name, records, given, draws, seed, outcomes, arm)
+        check_choice("noise", noise, (True, False))
+        setting = self._setting(treatment)
+        name = "expected " * (not noise) + self.encoding.columns.outcome
+        outcomes = partial(Drawn.outcomes if noise else Drawn.expectations, setting=setting)
+        return self._by_row(name, self.records(panel), given, draws, seed, outcomes, (setting,))
 
     def simulate(self, panel: Any, draws: int = 100, seed: int = 0) -> Draws:
         """Whole outcome trajectories under the observed treatments and covariates.
@@ -146,10 +185,11 @@ class Fit:
         real record. This shows faults in the dynamics that one-step predictions hide.
         """
         records = self.records(panel)
-        arm = records.panel.treatment
         name, held = self.encoding.columns.outcome, self.support.outcomes(self.encoding)
         quantity = partial(trajectories, records=records, held=held)
-        return self._by_row(name, records, "all", draws, seed, quantity, arm, paths=True)
+        return self._by_row(
+            name, records, "all", draws, seed, quantity, (self._setting(None),), paths=True
+        )
 
     def latents(self, panel: Any, draws: int = 400, seed: int = 0) -> Latents:
         """The posterior of u for each unit, in the axes of the first member."""
@@ -157,17 +197,27 @@ class Fit:
         return Latents.infer(self.posterior, self.records(panel), draws, seed)
 
     def average_effect(
-        self, panel: Any, target: Target = "all", by: str | None = None, prob: float = 0.9
+        self,
+        panel: Any,
+        target: Target = "all",
+        by: str | None = None,
+        prob: float = 0.9,
+        *,
+        treatment: Any = None,
+        versus: Any = None,
     ) -> pd.DataFrame:
         """The doubly robust, cross-fitted mean effect over supported rows that are complete.
 
         Parameters
         ----------
         target : {"all", "treated", "overlap"}
-            Average over all rows, over treated rows, or with weights e(1 − e).
+            Average over all rows, over treated rows, or with weights e(1 − e). The last two are
+            for one arm against another.
         by : str, optional
             Any column of the panel's table, such as its time column, for one estimate per value.
             A group in which under two units have an arm gets NaN, and a warning says so.
+        treatment, versus : optional
+            For one column of :class:`Arms`, leaving both out gives a row for each arm.
 
         Returns
         -------
@@ -178,13 +228,46 @@ class Fit:
         """
         check_choice("target", target, ("all", "treated", "overlap"))
         check_prob(prob)
-        table = average_table(self.posterior, self.records(panel), target, by, prob)
+        kind = self.encoding.treatment
+        arms = not kind.event_shape and not kind.doses
+        contrasts = self._contrasts(treatment, versus, unasked=arms)
+        table = average_table(self.posterior, self.records(panel), contrasts, target, by, prob)
+        among = "" if by is None else f"{by} = "
         if reasons := [
-            f"for {by} = {label}, {why}" for label, why in table.attrs["reasons"].items()
+            f"for {among}{label}, {why}" for label, why in table.attrs["reasons"].items()
         ]:
             more = "; attrs['reasons'] has the rest" * (len(reasons) > 3)
             warnings.warn(f"No average effect: {'; '.join(reasons[:3])}{more}.", stacklevel=3)
         return table
+
+    def dose_response(
+        self,
+        panel: Any,
+        doses: Any = None,
+        *,
+        treatment: str | None = None,
+        versus: Any = None,
+        prob: float = 0.9,
+    ) -> pd.DataFrame:
+        """The doubly robust, cross-fitted mean outcome, had every complete row had each dose.
+
+        Parameters
+        ----------
+        doses : sequence of float, optional
+            By default some that span the training doses.
+        treatment : str, optional
+            The dose's column, if there are several. Other treatments stay as observed.
+        versus : float or "observed", optional
+            A dose whose mean outcome is subtracted, which gives the curve of effects.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By dose: ``estimate, se, lower, upper, rows``, and the share of those rows that are
+            ``supported`` at that dose. For the others the curve is extrapolated.
+        """
+        check_prob(prob)
+        return dose_table(self.posterior, self.records(panel), doses, treatment, versus, prob)
 
     def plan_effect(
         self,
@@ -197,15 +280,18 @@ class Fit:
         draws: int = 400,
         seed: int = 0,
     ) -> Draws:
-        """E[Y(plan) − Y(versus) | history, u] for the periods after each unit's last row.
+        """E[Y(plan) − Y(versus) | history, u] for each unit's coming periods.
+
+        They begin at its last row if that has no treatment or outcome yet, and otherwise after it.
 
         Parameters
         ----------
         plan, versus
-            A sequence of 0 and 1; one sequence per unit, as a mapping or a frame indexed by unit
-            id or as an array in the order of ``panel.units``; or a rule. A rule receives a frame
-            with one row per simulated path (``unit``, ``step``, ``previous_treatment``,
-            ``previous_outcome`` and the covariates) and returns a treatment for each.
+            A sequence of treatments; one sequence per unit, as a mapping or a frame indexed by unit
+            id or as an array in the order of ``panel.units``; a mapping from treatments' columns to
+            those; or a rule. A rule receives a frame with one row per simulated path (``unit``,
+            ``step``, ``previous_treatment`` or each ``previous_<column>``, ``previous_outcome`` and
+            the covariates) and returns for each a treatment or its probabilities.
         horizon : int, optional
             The number of periods, needed only if no sequence gives it.
         known : mapping, optional
@@ -218,7 +304,7 @@ class Fit:
         """
         plans = {"plan": plan, "versus": versus}
         rollout = Rollout(self.posterior, self.records(panel), plans, known, horizon, draws, seed)
-        return rollout.effect(f"effect of the plan on {self.encoding.columns.outcome}")
+        return rollout.expectation(f"effect of the plan on {self.encoding.columns.outcome}")
 
     def forecast(
         self,
@@ -229,11 +315,16 @@ class Fit:
         known: Mapping[str, Any] | None = None,
         draws: int = 400,
         seed: int = 0,
+        noise: bool = True,
     ) -> Draws:
-        """Outcomes under a plan, noise included. The arguments are those of :meth:`plan_effect`."""
-        records = self.records(panel)
+        """Outcomes under a plan or, without ``noise``, their expectation given u and the history.
+
+        The other arguments are those of :meth:`plan_effect`.
+        """
+        check_choice("noise", noise, (True, False))
+        records, name = self.records(panel), self.encoding.columns.outcome
         rollout = Rollout(self.posterior, records, {"plan": plan}, known, horizon, draws, seed)
-        return rollout.forecast(self.encoding.columns.outcome)
+        return rollout.forecast(name) if noise else rollout.expectation(f"expected {name}")
 
     @torch.no_grad()
     def log_density(self, panel: Any) -> pd.Series:
@@ -258,7 +349,14 @@ class Fit:
         return diagnose(self.posterior, records, 5 * SAMPLE_ROWS, seed, self.history, stopped)
 
     def to_arviz(
-        self, panel: Any, draws: int = 400, seed: int = 0, *, log_likelihood: str = "row"
+        self,
+        panel: Any,
+        draws: int = 400,
+        seed: int = 0,
+        *,
+        log_likelihood: str = "row",
+        treatment: Any = None,
+        versus: Any = None,
     ) -> Any:
         """The posterior, the prior, both predictives and the log-likelihood, for ArviZ.
 
@@ -270,11 +368,14 @@ class Fit:
         log_likelihood : {"row", "unit"}
             What LOO leaves out: one row's outcome given u, or a whole unit with u marginalised.
             LOO-PIT needs ``"row"``.
+        treatment, versus : optional
+            By default effects are those of :meth:`contrasts`, along ``contrast`` if several.
         """
         from cdvae_pyro.queries.arviz.groups import to_arviz  # xarray is slow to import
 
         check_draws(draws, seed)
-        return to_arviz(self.posterior, self.records(panel), draws, seed, log_likelihood)
+        contrasts = self._contrasts(treatment, versus, unasked=True)
+        return to_arviz(self.posterior, self.records(panel), contrasts, draws, seed, log_likelihood)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the fit to one safetensors file, which :func:`cdvae_pyro.load` opens.
@@ -309,10 +410,20 @@ class Fit:
         more = " and more" * (len(columns.covariates) > 8)
         lines = [
             f"Fit of {self.estimator!r}",
-            f"  effect of {columns.treatment} on {columns.outcome}, adjusted for {adjusted}{more}",
+            f"  effect of {columns.title} on {columns.outcome}, adjusted for {adjusted}{more}",
             f"  {run.units:,} units, {run.rows:,} rows; {self.model.members} members, {method}",
         ]
         return "\n".join([*lines, *map(str, run.serious)])
+
+    def _setting(self, treatment: Any) -> Setting:
+        treatment = OBSERVED if treatment is None else treatment
+        return read_setting(self.encoding.treatment, "treatment", treatment)
+
+    def _contrasts(self, treatment: Any, versus: Any, *, unasked: bool) -> list[Contrast]:
+        """The contrast named or, if none is and they may come ``unasked``, the standard ones."""
+        if unasked and treatment is None and versus is None:
+            return standard_contrasts(self.encoding.treatment)
+        return [read_contrast(self.encoding.treatment, treatment, versus)]
 
     def _by_row(
         self,
@@ -322,19 +433,16 @@ class Fit:
         draws: int,
         seed: int,
         quantity: Callable[[Drawn], Tensor | Values],
-        arm: np.ndarray | None = None,
+        sides: tuple[Setting, ...],
         paths: bool = False,
     ) -> Draws:
-        """Draws of an effect or, if each row's ``arm`` is given, of an outcome under it."""
+        """Draws of an outcome under one side, or of an effect between two."""
         check_choice("given", given, ("all", "past"))
         check_draws(draws, seed)
-        arms = self.posterior.supported(records)
-        supported: Any = arms.all(1)
-        if arm is not None:  # A blank treatment may be any.
-            wanted = (arm[:, None] == self.encoding.treatment.values) | np.isnan(arm)[:, None]
-            supported = (arms & wanted).any(1)
+        supported = self.posterior.supported(records, sides)
         source = partial(self.posterior.by_row, records, given, draws, seed, quantity, paths)
         panel = records.panel
-        units = (0.0, self.encoding.outcome.scale) if arm is None else self.encoding.outcome.units
+        outcome = self.encoding.outcome
+        units = (0.0, outcome.scale) if len(sides) > 1 else outcome.units
         supported = in_input_order(panel, supported)
         return Draws(name, row_labels(panel), supported, draws, source, units)

@@ -45,7 +45,7 @@ class MixedEffects(Estimator):
         As for :class:`CDVAE`.
     random_slopes : sequence of str, optional
         The covariates that have an a1. By default, the numeric ones that change within units, or
-        none if there are more than 12. The random intercept a0 and treatment effect a2 always stay.
+        none if there are more than 12, counted once for each arm and dose. The random intercept a0 and treatment effect a2 always stay.
     priors : Priors
     """
 
@@ -107,14 +107,14 @@ class MixedEffects(Estimator):
         covariates, names = encoding.covariates, self.random_slopes
         if names is None:
             names = [c.name for c in covariates if c.varies and c.levels is None]
-            names = names if len(names) <= DEFAULT_SLOPES else []
+            names = names if len(names) * len(encoding.treatment.mains) <= DEFAULT_SLOPES else []
         if unknown := [name for name in names if name not in encoding.columns.covariates]:
             raise SettingError(f"random_slopes names {unknown}, which the panel's covariates lack.")
         spans = [range(span.start, span.stop) for c, span in encoding.spans() if c.name in names]
         at = encoding.inputs.positions
         slopes = [place for span in spans for i in span for place in at(Covariates, column=i)]
-        if len(slopes) > MOST_SLOPES:
+        if (count := len(slopes) * len(encoding.treatment.mains)) > MOST_SLOPES:
             raise SettingError(
-                f"random_slopes asks for {len(slopes)} slopes; the limit is {MOST_SLOPES}."
+                f"random_slopes asks for {count} slopes; the limit is {MOST_SLOPES}."
             )
         return slopes

@@ -125,7 +125,7 @@ class EncoderGuide(AmortisedGuide):
     def __init__(self, model: Model, architecture: Architecture, encoder: Encoder) -> None:
         super().__init__(model)
         self.reads, self.bound = architecture.encoder_reads, architecture.encoder_bound
-        inputs = len(self.reads) + 1 + 2 * len(model.encoding.treatment.centre)
+        inputs = len(self.reads) + 1 + 2 * len(model.encoding.treatment.coded)
         self.encoders: Any = PerMember.built(encoder, model.members, inputs, model.latent_dim)
 
     def posterior(self, batch: Batch) -> dist.TorchDistribution:
@@ -147,7 +147,7 @@ class EncoderGuide(AmortisedGuide):
         return torch.stack([encoder.side_loss(rows, batch.observed) for encoder in self.encoders])
 
     def _rows(self, batch: Batch) -> Tensor:
-        surprise = (self.model.likelihood.link(batch.outcome) - batch.anchor) / batch.spread
+        surprise = (self.model.likelihood.link.on_eta(batch.outcome, batch.previous) - batch.anchor) / batch.spread
         code, surprise = self.model.encoding.treatment.code(batch.treatment), surprise[..., None]
         rows = torch.cat([batch.read(self.reads), code, surprise, code * surprise], -1)
         return rows.clamp(-self.bound, self.bound) * batch.observed[..., None]

@@ -71,7 +71,7 @@ class Evidence:
 
     def linked(self) -> Tensor:
         """The outcomes roughly on the scale of η."""
-        return self.likelihood.link(self.outcome)
+        return self.likelihood.link.on_eta(self.outcome, self.predictors.get("previous"))
 
     def at(self, period: int) -> Evidence:
         """The evidence of one column, which keeps its time dimension."""

@@ -29,10 +29,10 @@ class Rows(NamedTuple):
     information: Tensor
     #: What u's part of the effect adds to that log density, at each of :data:`SCALES`.
     gain: Tensor
-    #: The treatment less its propensity.
-    contrast: Tensor
-    #: Parts of the effect: the additive terms', the hidden layers', and u's given the past and all.
-    sources: Tensor  # (row, 4)
+    #: What each effect is multiplied by, less the propensity's mean of that.
+    contrast: Tensor  # (row, effect)
+    #: Parts of each effect: the additive terms', the hidden layers', and u's given the past and all.
+    sources: Tensor  # (row, effect, 4)
 
 
 @torch.no_grad()
@@ -51,38 +51,39 @@ def _confirm(ensemble: Ensemble, records: Records, side: int) -> None:
     decoder, folds = ensemble.model.decoder.sides[side], ensemble.folds(records.panel)
     sample = records.sample()
     assert isinstance(decoder, NetworkDecoder)
-    columns = decoder.last_layer()[1]
-    weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1)
-    deep = [torch.full_like(layer.family, layer is decoder.readout) for layer, _ in columns]
+    effects = decoder.last_layer()[1:]
+    weights = torch.stack([torch.cat([x.weight[..., i] for x, i in own], -1) for own in effects], 1)
+    deep = [torch.full_like(layer.family, layer is decoder.readout) for layer, _ in effects[0]]
     source_of = torch.nn.functional.one_hot(torch.cat(deep), 2).float()
     source_of[0] = 0  # The intercept is no departure.
 
-    found, centres = [], weights.new_zeros(len(weights), 4)
+    found, centres = [], weights.new_zeros(*weights.shape[:2], 4)
     for member, view in enumerate(ensemble.views()):
         chunks = records.chunks(CHUNK_ROWS, sample[folds[sample] == member])
-        split = weights[member, :, None] * source_of
+        split = weights[member, ..., None] * source_of
         if parts := [_rows(view.model, records.batch(own), own, side, split) for own in chunks]:
             rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
-            weight = rows.information * rows.contrast**2
-            centres[member] = weight @ rows.sources / weight.sum().clamp(min=1e-12)
+            weight = (rows.information[:, None] * rows.contrast**2)[..., None]
+            centres[member] = (weight * rows.sources).sum(0) / weight.sum(0).clamp(min=1e-12)
             found.append(rows._replace(sources=rows.sources - centres[member]))
     kept = _shares(Rows(*map(torch.cat, zip(*found, strict=True))))
 
     weights = weights * (1 - source_of @ (1 - kept[:2]))
-    weights[:, 0] += centres[:, :2] @ (1 - kept[:2]) / decoder.spread
-    sizes = [len(layer.family) for layer, _ in columns]
-    for (layer, i), part in zip(columns, weights.split(sizes, -1), strict=True):
-        layer.weight[..., i] = part
+    weights[..., 0] += centres[..., :2] @ (1 - kept[:2]) / decoder.spread
+    sizes = [len(layer.family) for layer, _ in effects[0]]
+    for columns, own in zip(effects, weights.unbind(1), strict=True):
+        for (layer, i), part in zip(columns, own.split(sizes, -1), strict=True):
+            layer.weight[..., i] = part
     for loadings in decoder.loadings():
         loadings[:, :, 1:] *= kept[2]
 
 
 def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tensor) -> Rows:
-    """``split`` holds the effect's weights, in one column for each source that has any."""
-    mean = model.propensity.treatment.mean(model.propensity.predictor(batch))
+    """``split`` holds each effect's weights, in one column for each source that has any."""
+    mean = model.propensity(batch).basis_mean
     decoded = model.decode(batch, mean=mean)
     guide, arm, own = EvidenceGuide(model), decoded.observed, slice(side, None, len(decoded.sides))
-    baseline, effect = (part[..., 1 : 1 + model.latent_dim] for part in decoded.sides[side].parts)
+    baseline, *effects = (part[..., 1 : 1 + model.latent_dim] for part in decoded.sides[side].parts)
     belief, without = guide.belief(batch, arm, "past"), arm.by_message.clone()
     without[..., own, :] = baseline
     precision, shift = belief.precision[..., 0], belief.shift[..., 0]
@@ -99,18 +100,27 @@ def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tenso
 
     density, score, information = predicted(arm.by_message)
     whole = belief.filter.smoothed(belief.filter.run(belief.shift))[:, :: own.step, :, 0]
-    latent = [(effect[0] * u).sum(-1, keepdim=True) for u in (belief.mean()[0], whole)]
-    sources = torch.cat([decoded.sides[side].designs()[1] @ split, *latent], -1)
-    contrast = (decoded.basis(batch.treatment) - mean[0])[..., 0]
+    latent, designs = (
+        torch.stack(torch.broadcast_tensors(belief.mean()[0], whole), -1),
+        decoded.sides[side].designs()[1:],
+    )
+    sources = [
+        torch.cat([design @ weights, (effect[0, ..., None] * latent).sum(-2)], -1)
+        for design, weights, effect in zip(designs, split, effects, strict=True)
+    ]
+    received, expected = (
+        torch.stack(decoded.contrasts(x), -1) for x in (decoded.received, mean[0])
+    )
     wider = [predicted(without.lerp(arm.by_message, scale))[0] for scale in SCALES[1:]]
     gain = torch.stack([density, *wider], -1) - predicted(without)[0][..., None]
     unit = torch.from_numpy(units)[:, None].expand_as(score)
-    return Rows(*(x[batch.observed] for x in (unit, score, information, gain, contrast, sources)))
+    found = unit, score, information, gain, received - expected, torch.stack(sources, -2)
+    return Rows(*(x[batch.observed] for x in found))
 
 
 def _shares(rows: Rows) -> Tensor:
     """How much to keep of the additive terms', the hidden layers' and u's parts."""
-    terms = (rows.contrast[:, None] * rows.sources).double()
+    terms = (rows.contrast[..., None] * rows.sources).sum(1).double()
     additive, deep, latent = (_real_share(rows, term) for term in terms.T[:3])
     # The past may show next to nothing of u's part, as when treatment never stops or never changes.
     # The held-out likelihood then decides, by how many standard errors it gains from that part.

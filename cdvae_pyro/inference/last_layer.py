@@ -93,7 +93,7 @@ def _whitened(member: Ensemble, batch: Batch) -> Tensor:
     sides, scaled = decoded.sides, []
     for k, side in enumerate(sides):
         precision = belief.precision[:, k :: len(sides)]
-        factors = [precision, *(precision * c[..., None] for c in side.contrasts(batch.treatment))]
+        factors = [precision, *(precision * c[..., None] for c in side.contrasts(decoded.received))]
         for factor, design in zip(factors, side.designs(), strict=True):
             own = factor * design
             scaled.append(in_turn([own if s is side else own.new_zeros(()) for s in sides], -2))

@@ -27,6 +27,7 @@ from cdvae_pyro.inference.stopping import MOST_PHASES, Pace, Plateau
 from cdvae_pyro.inference.weights import Weighting
 from cdvae_pyro.models.assignment import Assignment
 from cdvae_pyro.models.decoder import Decoded
+from cdvae_pyro.models.treatment_law import TreatmentLaw
 from cdvae_pyro.seeding import seeded
 from cdvae_pyro.terms import CHUNK_ROWS, SAMPLE_ROWS, Batch, Records
 
@@ -155,13 +156,12 @@ class Trainer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """An estimate of the whole panel's loss, and the sums that the step reports."""
         model, shares, rows = self.ensemble.model, share * counted, counted & batch.observed
-        kind, predictor = model.encoding.treatment, model.propensity.predictor(batch)
-        propensity = kind.distribution(predictor)
-        decoded = model.decode(batch, mean=kind.mean(predictor.detach()))
+        propensity = model.propensity(batch)
         with torch.no_grad():
-            chance = propensity.log_prob(batch.treatment).exp()
-        units = self.records.panel.n_units
-        weights = self.objective.weighting(kind, chance, batch.treatment, rows, units=units)
+            law = TreatmentLaw(propensity.kind, propensity.predictor.detach())
+            mean, chances = law.basis_mean, law.chances(batch.treatment)
+        decoded = model.decode(batch, mean=mean)
+        weights = self.objective.weighting(*chances, rows, units=self.records.panel.n_units)
         elbo = WeightedTraceELBO(weights, beta, latents=("u",), weighted=("y",), share=shares)
         # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.
         decoded = decoded.with_fixed_noise() if beta < 1 else decoded

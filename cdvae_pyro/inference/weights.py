@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from cdvae_pyro.errors import SettingError
-from cdvae_pyro.terms.treatment import Treatment
 
 #: By default the weights' standard deviation is at most this, and half of it at FEW_UNITS.
 WIDEST_SPREAD, FEW_UNITS = 0.25, 1000
@@ -40,21 +39,18 @@ class Weighting:
 
     @torch.no_grad()
     def __call__(
-        self, kind: Treatment, chance: Tensor, treatment: Tensor, counted: Tensor, *, units: int
+        self, received: Tensor, marginal: Tensor, counted: Tensor, *, units: int
     ) -> Tensor:
         """Weights with mean 1 over the ``counted`` rows; tensors are ``(..., unit, time)``.
 
-        ``chance`` is the propensity of the treatment received, and ``units`` the number of units in
-        the whole panel.
+        ``units`` is the number of units in the whole panel.
         """
 
         def mean(values: Tensor) -> Tensor:
             rows = counted.sum((-2, -1), keepdim=True).clamp(min=1)
             return (values * counted).sum((-2, -1), keepdim=True) / rows
 
-        centre = torch.stack([mean(phi) for phi in kind.basis(treatment).unbind(-1)], -1)
-        marginal = kind.distribution(kind.predictor(centre)).log_prob(treatment).exp()
-        raw = self.raw(chance.clamp(MARGIN, 1 - MARGIN), marginal.clamp(MARGIN, 1 - MARGIN))
+        raw = self.raw(received.clamp(MARGIN, 1 - MARGIN), marginal.clamp(MARGIN, 1 - MARGIN))
         excess = raw / mean(raw).clamp(min=1e-12) - 1
         limit = WIDEST_SPREAD * units / (units + FEW_UNITS) if self.spread is None else self.spread
         kept = (limit / mean(excess**2).sqrt().clamp(min=1e-12)).clamp(max=1)
@@ -62,7 +58,7 @@ class Weighting:
 
 
 class Overlap(Weighting):
-    """The probability of the other arm (Li, Morgan and Zaslavsky 2018)."""
+    """The probability of any other arm (Li, Morgan and Zaslavsky 2018)."""
 
     def raw(self, received: Tensor, marginal: Tensor) -> Tensor:
         return 1 - received

@@ -76,6 +76,7 @@ def check_family(family: Likelihood) -> None:
         raise SettingError(f"{name}.predictors must be a tuple, as in ({family.predictors!r},).")
     eta = torch.ones(1, 1, 1, dtype=torch.float32)
     predictors = dict.fromkeys([*family.predictors, *["hurdle"] * family.link.hurdle], 0 * eta)
+    predictors |= {"previous": eta, "least": eta} if family.link.relative else {}
     try:
         family.distribution(eta, **predictors)
     except (TypeError, NotImplementedError) as error:

@@ -77,6 +77,34 @@ class Gamma(Likelihood):
         return dist.Gamma(shape, shape / _bounded(eta).exp(), validate_args=False)
 
 
+class Growth(Likelihood):
+    """y ~ Normal(η y_t−1, σ y_t−1): changes, effects and noise are all shares of the outcome before.
+
+    The noise stops shrinking at a learned floor, where rounding or a limit of detection takes over.
+    """
+
+    support = "growth"
+    predictors = ("log_scale",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.floor = nn.Parameter(torch.tensor(0.0))
+
+    def distribution(
+        self, eta: Tensor, log_scale: Tensor, previous: Tensor, least: Tensor
+    ) -> TorchDistribution:
+        return dist.Normal(eta * previous, self._noise(log_scale, previous, least), False)
+
+    def conjugate(self, outcome: Tensor, **predictors: Tensor) -> tuple[Tensor, Tensor] | None:
+        if type(self).distribution is not Growth.distribution:
+            return None
+        previous = predictors["previous"]
+        return outcome / previous, (previous / self._noise(**predictors)) ** 2
+
+    def _noise(self, log_scale: Tensor, previous: Tensor, least: Tensor) -> Tensor:
+        return log_scale.exp() * (previous + least * (4 * self.floor).exp())
+
+
 class HurdleLogNormal(Hurdle):
     """Zero, or else a lognormal amount."""
 
@@ -143,6 +171,7 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
     "student_t": StudentT,
     "lognormal": LogNormal,
     "gamma": Gamma,
+    "growth": Growth,
     "hurdle_lognormal": HurdleLogNormal,
     "hurdle_gamma": HurdleGamma,
     "bernoulli": Bernoulli,

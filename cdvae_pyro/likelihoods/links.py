@@ -28,14 +28,21 @@ class Link:
     hurdle = False
     #: The further roles of a panel that it reads. A panel that lacks one has 1 in every row.
     columns: tuple[str, ...] = ()
+    #: Whether η multiplies the outcome before. Its families then also take ``previous``, which is
+    #: that outcome, and ``least``, about the smallest in training.
+    relative = False
 
     def admits(self, outcome: np.ndarray) -> np.ndarray:
         """Whether each outcome is possible."""
         return np.isfinite(outcome)
 
     def __call__(self, outcome: Tensor) -> Tensor:
-        """Outcomes roughly on the scale of η. Only a hurdle's zeros are not finite."""
+        """Outcomes as later rows remember them. Only a hurdle's zeros are not finite."""
         return outcome
+
+    def on_eta(self, outcome: Tensor, previous: Tensor | None) -> Tensor:
+        """Outcomes roughly on the scale of η."""
+        return self(outcome)
 
     def offset(self, extra: Tensor) -> Tensor:
         """What the ``(..., column)`` values of :attr:`columns` add to η."""
@@ -90,6 +97,29 @@ class LogOrZero(Log):
         return outcome >= 0
 
 
+class Ratio(Log):
+    """η is the outcome over the one before, and the outcome is over its geometric mean."""
+
+    name, values, families = "growth", "0 or more", "'growth'"
+    compression, relative, admits = " as a ratio", True, LogOrZero.admits
+
+    def __call__(self, outcome: Tensor) -> Tensor:
+        return outcome.clamp(min=1e-30).log()
+
+    def on_eta(self, outcome: Tensor, previous: Tensor | None) -> Tensor:
+        assert previous is not None
+        return outcome / previous
+
+    def eta_units(self, shift: float, scale: float) -> Units:
+        return 0.0, 1.0
+
+    def lag_units(self, shift: float, scale: float) -> Units:
+        return math.log(scale), 1.0
+
+    def error_size(self, expected: Tensor) -> Tensor:
+        return super().error_size(expected.abs() + 1e-30)
+
+
 class LogRate(Link):
     """η is the log of a count's rate times its exposure."""
 
@@ -123,5 +153,5 @@ class Logit(Link):
         return 0.5, 0.5
 
 
-#: By name, the narrowest first.
-LINKS = {link.name: link for link in (Logit(), LogRate(), Log(), LogOrZero(), Link())}
+#: By name, the narrowest first but for the last.
+LINKS = {link.name: link for link in (Logit(), LogRate(), Log(), LogOrZero(), Link(), Ratio())}

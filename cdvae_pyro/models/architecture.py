@@ -44,6 +44,10 @@ class Network(Plain, frozen=True, tag=True):
     bumps: Bumps
     #: Subtracted from the treatment's basis, so that the effect can be shrunk by itself.
     centre: tuple[float, ...]
+    #: For each effect, the terms of that basis whose sum it multiplies. An effect that several arms
+    #: share lets a rare one borrow from the others. The first ``free`` have unshrunk intercepts.
+    effects: tuple[tuple[int, ...], ...]
+    free: int
     #: How far the history, or the treatment, may move the log of the noise's scale. Unbounded, it
     #: would run to zero on rows that repeat their last outcome, and these would decide everything.
     noise_range: float
@@ -75,6 +79,8 @@ class Logistic(Plain, frozen=True):
     bumps: Bumps
     calendar_gain: float
     staying_gain: float
+    #: How far the history may move the log of a dose's spread.
+    noise_range: float
 
 
 class Architecture(Plain, frozen=True):

@@ -5,10 +5,12 @@ from collections.abc import Callable
 import torch
 from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from cdvae_pyro.models.architecture import Logistic
-from cdvae_pyro.models.layers import CalendarTerm, Curves, Dense
+from cdvae_pyro.models.layers import CalendarTerm, Curves, Dense, bounded
 from cdvae_pyro.models.representations import representation
+from cdvae_pyro.models.treatment_law import TreatmentLaw, dose_outputs
 from cdvae_pyro.terms import Batch, Encoding
 
 #: From rows to the distribution of their treatments.
@@ -17,7 +19,8 @@ Assignment = Callable[[Batch], TorchDistribution]
 
 def as_recorded(batch: Batch) -> TorchDistribution:
     """Treatments that are taken as given: they have no density, and are never drawn afresh."""
-    return Delta(batch.treatment, validate_args=False).mask(False)
+    several = batch.treatment.dim() - batch.present.dim()
+    return Delta(batch.treatment, event_dim=several, validate_args=False).mask(False)
 
 
 class Propensity(nn.Module):
@@ -25,35 +28,58 @@ class Propensity(nn.Module):
 
     It shares nothing with the outcome model, so that a doubly robust average has two chances.
     Each previous treatment has its own intercept and period effects: starting and stopping are
-    different decisions, and either may be rare.
+    different decisions, and either may be rare. A dose is a correction to its first guess, from
+    the dose before, in units of that guess's error.
     """
 
     start: Tensor
 
     def __init__(self, plan: Logistic, encoding: Encoding, members: int) -> None:
         super().__init__()
-        self.plan, self.treatment = plan, encoding.treatment
-        start = self.treatment.predictor(torch.tensor(self.treatment.centre, dtype=torch.float64))
-        self.register_buffer("start", start.float(), persistent=False)
+        self.plan, self.treatment = plan, (kind := encoding.treatment)
+        self.arms, self.doses = sum(arm > 0 for _, arm in kind.mains), dose_outputs(kind)
+        size = max([len(kind.discrete), *(own.stop for own in self.doses.values())])
+        odds = torch.tensor(kind.shares, dtype=torch.float64).log()
+        start = torch.linalg.solve(kind.cell_basis[1:].double(), odds[1:] - odds[0]).float()
+        self.register_buffer("start", pad(start, (0, size - len(start))), persistent=False)
         self.representation = hidden = representation(plan.hidden, encoding.inputs, members)
-        self.skip = Dense(members, hidden.families, len(start))
-        self.readout = Dense(members, ["hidden"] * hidden.width, len(start), gain=0.1)
-        self.curves = Curves(members, plan.bumps, len(start))
-        self.staying = nn.Parameter(torch.zeros(members, 1, 1, len(start)))
-        self.calendar = CalendarTerm(members, encoding.calendar.periods, len(start))
-        self.staying_calendar = CalendarTerm(members, encoding.calendar.periods, len(start))
+        self.skip = Dense(members, hidden.families, size)
+        self.readout = Dense(members, ["hidden"] * hidden.width, size, gain=0.1)
+        self.curves = Curves(members, plan.bumps, size)
+        self.staying = nn.Parameter(torch.zeros(members, 1, 1, self.arms))
+        self.calendar = CalendarTerm(members, encoding.calendar.periods, size)
+        self.staying_calendar = CalendarTerm(members, encoding.calendar.periods, self.arms)
         self.skip.fix(0, slice(None))
 
-    def forward(self, batch: Batch) -> TorchDistribution:
+    def forward(self, batch: Batch) -> TreatmentLaw:
         """The distribution of each row's treatment, ``(member, unit, time)``."""
-        return self.treatment.distribution(self.predictor(batch))
+        return TreatmentLaw(self.treatment, self.predictor(batch))
 
     def predictor(self, batch: Batch) -> Tensor:
-        """Its parameters, such as log odds, ``(member, unit, time, basis)``."""
-        inputs, previous = batch.read(self.representation.reads), batch.previous_treatment
-        history = self.skip(inputs) + self.readout(self.representation(inputs)[0])
-        history = history + self.curves(self.curves.basis(batch.inputs))
-        calendar = self.calendar.at(batch.period, batch.trend)
-        calendar = calendar + previous * self.staying_calendar.at(batch.period, batch.trend)
-        staying = self.plan.staying_gain * self.staying * previous
-        return self.start + history + self.plan.calendar_gain * calendar + staying
+        """Its parameters, such as log odds, ``(member, unit, time, output)``."""
+        inputs, plan = batch.read(self.representation.reads), self.plan
+        found = self.start + self.skip(inputs) + self.readout(self.representation(inputs)[0])
+        found = found + self.curves(self.curves.basis(batch.inputs))
+        found = found + plan.calendar_gain * self.calendar.at(batch.period, batch.trend)
+        if self.arms:
+            staying = plan.calendar_gain * self.staying_calendar.at(batch.period, batch.trend)
+            staying = staying + plan.staying_gain * self.staying
+            staying = staying * batch.previous_treatment[..., : self.arms]
+            found = found + pad(staying, (0, len(self.start) - self.arms))
+        if not self.doses:
+            return found
+        columns = list(found.unbind(-1))
+        for i, own in self.doses.items():
+            anchor, spread = self.first_guess(batch, i)
+            location, noise, *slopes = columns[own]
+            intercept = self.skip.weight[:, :1, own.start + 1, None]
+            noise = bounded(noise - intercept, plan.noise_range) + intercept + spread.log()
+            columns[own] = [anchor + spread * location, noise, *(spread * x for x in slopes)]
+        return torch.stack(columns).movedim(0, -1)
+
+    def first_guess(self, batch: Batch, i: int) -> tuple[Tensor, Tensor]:
+        """The score that a dose's previous value suggests, and the typical error of that."""
+        dose = self.treatment.doses[i]
+        previous, given = self.treatment.coded_dose(batch.previous_treatment, i)
+        anchor = dose.persistence * dose.score(previous).clamp(-5, 5) * given
+        return anchor, torch.where(given, dose.spread, 1.0)

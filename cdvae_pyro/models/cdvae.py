@@ -109,8 +109,9 @@ class Model(nn.Module):
             return self._shared[1]
         theta = self.decoder.estimates() | (theta or {})
         if mean is None and self.decoder.follows:
-            mean = self.propensity.treatment.mean(self.propensity.predictor(batch)).detach()
+            mean = self.propensity(batch).basis_mean.detach()
         decoded = self.decoder(batch, theta, state, mean)
+        decoded = decoded.given(self.encoding.outcome.given(batch.previous))
         # Where the data say little, the exponential of a normal posterior has an absurd mean.
         return replace(decoded, reach=2.0) if self.likelihood.link.exponential else decoded
 

@@ -140,6 +140,8 @@ class Decoded:
     names: tuple[str, ...]
     basis: Callable[[Tensor], Tensor]  # φ
     centre: tuple[float, ...]
+    #: The terms of φ that each effect multiplies.
+    effects: tuple[tuple[int, ...], ...]
     recorded: Tensor  # the batch's own treatments
     #: Returns what each part's offset is linear in, in the order of the decoder's ``last_layer()``.
     blocks: Callable[[], list[list[Block]]]
@@ -159,58 +161,65 @@ class Decoded:
         """This, and any hurdle's."""
         return [self] if self.hurdle is None else [self, self.hurdle]
 
+    @cached_property
+    def received(self) -> Tensor:
+        """φ of the recorded treatments."""
+        return self.basis(self.recorded)
+
     def predictor(self, treatment: Tensor, latent: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """η and the further predictors, at any draws of the treatments, u and the last layer."""
-        if treatment.numel() <= self.parts[0][..., 0].numel():
-            arm = self.observed if treatment is self.recorded else self.arm(treatment)
-            eta, predictors = arm.eta(latent), arm.predictors
-        else:  # Treatments are draws too, and loadings for each would be too large to form.
-            arms, total = [self._split(part) for part in self.parts], partial(self.sum, treatment)
-            eta = total([arm.eta(latent) for arm in arms])
-            eta = eta if self.curve is None else eta + self.curve(self.basis(treatment), latent)
-            predictors = {n: total([arm.predictors[n] for arm in arms]) for n in self.names}
-        if self.hurdle is not None:
-            predictors = predictors | {"hurdle": self.hurdle.predictor(treatment, latent)[0]}
-        return eta if self.layer is None else self.departure(treatment).add_(eta), predictors
+        return self._predictor(None if treatment is self.recorded else self._phi(treatment), latent)
 
     def arm(self, treatment: Tensor | float) -> Arm:
         """The predictor at the last layer's estimate, under one treatment or one for each row."""
-        given = torch.as_tensor(treatment).to(self.recorded)
-        curve = self.curve and partial(self.curve, self.basis(given))
-        arm = self._split(self.sum(given[..., None], list(self.parts)), curve)
-        return arm if self.hurdle is None else replace(arm, hurdle=self.hurdle.arm(given))
+        return self.arm_at(self._phi(treatment))
+
+    def arm_at(self, basis: Tensor) -> Arm:
+        """The same under any ``(..., term)`` value of φ, such as its mean."""
+        curve = self.curve and partial(self.curve, basis)
+        arm = self._split(self.sum(basis[..., None, :], list(self.parts)), curve)
+        return arm if self.hurdle is None else replace(arm, hurdle=self.hurdle.arm_at(basis))
+
+    def given(self, known: dict[str, Tensor]) -> Decoded:
+        """The same rows, with these as further predictors that no treatment changes."""
+        if not known:
+            return self
+        baseline, *effects = (part.movedim(-1, 0) for part in self.parts)
+        added = torch.stack([values.expand_as(baseline[0]) for values in known.values()])
+        parts = torch.cat([baseline, added]), *(torch.cat([x, 0 * added]) for x in effects)
+        return replace(self, parts=tuple(x.movedim(0, -1) for x in parts), names=(*self.names, *known))
 
     def fixed_at(self, arm: Arm) -> Decoded:
         """The same rows, with this linear arm as their predictor under any treatment."""
         part = torch.stack([arm.offset, *arm.loadings.unbind(-1), *arm.predictors.values()], -1)
         hurdle = self.hurdle and self.hurdle.fixed_at(arm.sides[-1])
-        return replace(self, parts=(part,), centre=(), curve=None, hurdle=hurdle)
+        return replace(self, parts=(part,), effects=(), curve=None, hurdle=hurdle)
 
     @cached_property
     def observed(self) -> Arm:
         """The predictor under the recorded treatments."""
-        return self.arm(self.recorded)
+        return self.arm_at(self.received)
 
-    def contrasts(self, treatment: Tensor) -> list[Tensor]:
-        """What each effect is multiplied by."""
-        basis = self.basis(treatment)
-        return [basis[..., k] - centre for k, centre in enumerate(self.centre)]
+    def contrasts(self, basis: Tensor) -> list[Tensor]:
+        """What each effect is multiplied by, under these values of φ."""
+        centred = [basis[..., k] - centre for k, centre in enumerate(self.centre)]
+        return [reduce(torch.add, (centred[k] for k in terms)) for terms in self.effects]
 
-    def sum(self, treatment: Tensor, parts: list[Tensor]) -> Tensor:
-        """Add up some quantity of the baseline and of each effect, under these treatments."""
+    def sum(self, basis: Tensor, parts: list[Tensor]) -> Tensor:
+        """Add up some quantity of the baseline and of each effect, under these values of φ."""
         total = parts[0]
-        for contrast, effect in zip(self.contrasts(treatment), parts[1:], strict=True):
+        for contrast, effect in zip(self.contrasts(basis), parts[1:], strict=True):
             total = torch.addcmul(total, contrast, effect)
         return total
 
-    def departure(self, treatment: Tensor) -> Tensor:
-        """What :attr:`layer` adds to η under these treatments, ``(draw, unit, time)``."""
-        moved = self.sum(treatment, self._departures)
+    def departure(self, basis: Tensor) -> Tensor:
+        """What :attr:`layer` adds to η under these values of φ, ``(draw, unit, time)``."""
+        moved = self.sum(basis, self._departures)
         return moved if self.reach == math.inf else moved.clamp(-self.reach, self.reach)
 
     def departures(self) -> list[Tensor]:
         """Each side's :meth:`departure` under the recorded treatments."""
-        return [side.departure(self.recorded) for side in self.sides]
+        return [side.departure(self.received) for side in self.sides]
 
     def with_fixed_noise(self) -> Decoded:
         """The same values, but no gradient reaches the likelihood's further predictors."""
@@ -220,16 +229,33 @@ class Decoded:
 
     def designs(self) -> list[Tensor]:
         """One member's :attr:`blocks` side by side, ``(unit, time, weight)`` for each part."""
-        shape = *self.recorded.shape, -1
+        shape = *self.received.shape[:-1], -1
         return [
             torch.cat([(x * factor).expand(1, *shape)[0] for x, factor in part], -1)
             for part in self.blocks()
         ]
 
+    def _phi(self, treatment: Tensor | float) -> Tensor:
+        return self.basis(torch.as_tensor(treatment).to(self.recorded))
+
+    def _predictor(self, given: Tensor | None, latent: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        basis = self.received if given is None else given
+        if basis[..., 0].numel() <= self.parts[0][..., 0].numel():
+            arm = self.observed if given is None else self.arm_at(basis)
+            eta, predictors = arm.eta(latent), arm.predictors
+        else:  # Treatments are draws too, and loadings for each would be too large to form.
+            arms, total = [self._split(part) for part in self.parts], partial(self.sum, basis)
+            eta = total([arm.eta(latent) for arm in arms])
+            eta = eta if self.curve is None else eta + self.curve(basis, latent)
+            predictors = {n: total([arm.predictors[n] for arm in arms]) for n in self.names}
+        if self.hurdle is not None:
+            predictors = predictors | {"hurdle": self.hurdle._predictor(given, latent)[0]}
+        return eta if self.layer is None else self.departure(basis).add_(eta), predictors
+
     @cached_property
     def _departures(self) -> list[Tensor]:
         assert self.layer is not None
-        if self.recorded.dim() == 2:  # All draws share their rows, so one product serves.
+        if self.received.dim() == 3:  # All draws share their rows, so one product serves.
             designs = self.designs()
             pairs = zip(designs, self.layer.split([x.shape[-1] for x in designs], -1), strict=True)
             return [(design @ layer.T).permute(2, 0, 1) for design, layer in pairs]

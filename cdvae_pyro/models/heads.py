@@ -1,5 +1,7 @@
 """Heads that let η bend in u."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
@@ -18,6 +20,23 @@ class Heads(nn.Module):
         The leading dimensions of the two arguments broadcast against each other.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+
+class ForEachTerm(Heads):
+    """A copy of some heads for each term of a treatment's basis. The first gives the reference."""
+
+    def __init__(self, template: Heads, terms: int) -> None:
+        super().__init__()
+        self.copies = nn.ModuleList(copy.deepcopy(template) for _ in range(terms))
+
+    def build(self, width: int, latent_dim: int) -> None:
+        for heads in self.copies:
+            heads.build(width, latent_dim)  # type: ignore[operator]
+
+    def forward(self, representation: Tensor, latent: Tensor) -> Tensor:
+        pairs = [heads(representation, latent) for heads in self.copies]
+        reference = pairs[0][..., :1]
+        return torch.cat([reference, *(reference + pair.diff() for pair in pairs)], -1)
 
 
 class MLPHeads(Heads):

@@ -12,6 +12,11 @@ from cdvae_pyro.models.architecture import Bumps
 FLAT_VARIANCE = 100.0
 
 
+def bounded(departure: Tensor, bound: float) -> Tensor:
+    """A departure, bent smoothly so that it stays within a bound."""
+    return departure * (1 + (departure / bound) ** 2).rsqrt()
+
+
 class Dense(nn.Module):
     """A linear map for each member, whose weights have zero-mean normal priors.
 

@@ -3,7 +3,7 @@
 import torch
 from pyro.distributions import Normal, TorchDistribution
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from cdvae_pyro.models.architecture import Linear
 from cdvae_pyro.models.decoder import Block, Decoded, Decoder, Theta
@@ -24,6 +24,9 @@ class MixedDecoder(Decoder):
     predictors (``dispersion``). A unit's first outcome has no lag and may come from the middle of
     the process, so it has its own intercept, noise and multiple of a0 (``start``).
 
+    Each arm, and each dose's line, has such a bracket. Interactions between treatments and a dose's
+    bends have one coefficient each (``further``).
+
     A hurdle's two ``sides`` each have such random effects, and share one L: this ``side``'s rows.
     """
 
@@ -39,11 +42,13 @@ class MixedDecoder(Decoder):
         super().__init__()
         self.plan, self.predictors, self.outcome = plan, predictors, encoding.outcome
         self.spread, self.basis = encoding.outcome.spread, encoding.treatment.basis
-        self.effects = len(encoding.treatment.centre)
+        self.effects, terms = len(encoding.treatment.mains), len(encoding.treatment.terms)
         size = 1 + self.effects * len(plan.random)
         self.latent_dim, self.earlier = sides * size, side * size
         self.baseline = Dense(members, ["fixed"] * len(plan.baseline), 1)
         self.effect = Dense(members, ["fixed"] * len(plan.effect), self.effects)
+        self.further = Dense(members, ["fixed"], terms - self.effects)
+        self.further.fix(slice(None), slice(None), plan.priors.effect**2)
         self.baseline.fix(slice(None), slice(None), plan.priors.baseline**2)
         self.effect.fix(slice(None), slice(None), plan.priors.effect**2)
         self.scale = nn.Parameter(torch.full((members, size), 0.3))
@@ -82,27 +87,32 @@ class MixedDecoder(Decoder):
             random_gain = torch.einsum("...ntj,...jk->...ntk", slopes, random)
             parts.append(torch.cat([gain, random_gain, *map(torch.zeros_like, further)], -1))
         blocks: list[list[Block]] = [[(x, 1.0)] for x in designs[:1] + designs[1:] * self.effects]
-        rest = self.predictors, self.basis, (0.0,) * self.effects, batch.treatment, lambda: blocks
+        for weight in theta["further"].unbind(-1) if "further" in theta else ():
+            gain = (self.spread * weight).expand_as(level)[..., None]
+            parts.append(pad(gain, (0, parts[0].shape[-1] - 1)))
+            blocks.append([(designs[0][..., :1], 1.0)])
+        terms = (0.0,) * (len(parts) - 1), tuple((k,) for k in range(len(parts) - 1))
+        rest = self.predictors, self.basis, *terms, batch.treatment, lambda: blocks
         return Decoded(tuple(parts), *rest, layer=theta.get("layer"))
 
     def priors(self) -> dict[str, TorchDistribution]:
         own = self.plan.priors
         scales = {"baseline": own.baseline, "effect": own.effect, "scale": own.random}
-        scales |= {"correlation": 1.0, "dispersion": 1.5, "start": 1.0}
+        scales |= {"further": own.effect, "correlation": 1.0, "dispersion": 1.5, "start": 1.0}
         return {
             name: Normal(value.new_zeros(value.shape[-1]), scales[name], False).to_event(1)
             for name, value in self.estimates().items()
         }
 
     def estimates(self) -> Theta:
-        layers = {"baseline": self.baseline, "effect": self.effect}
+        layers = {"baseline": self.baseline, "effect": self.effect, "further": self.further}
         values = {name: layer.weight.mT.flatten(1) for name, layer in layers.items()}
         values |= self.named_parameters(recurse=False)
         return {name: value[:, None, None] for name, value in values.items() if value.numel()}
 
     def last_layer(self) -> list[list[Column]]:
-        effects = ([Column(self.effect, k)] for k in range(self.effects))
-        return [[Column(self.baseline, 0)], *effects]
+        layers = self.baseline, self.effect, self.further
+        return [[Column(layer, k)] for layer in layers for k in range(layer.weight.shape[-1])]
 
     def cholesky(self, scale: Tensor, correlation: Tensor) -> Tensor:
         """L, ``(..., term, latent)`` on the scale of η, from the values of those two sites."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from cdvae_pyro.models.architecture import Network
 from cdvae_pyro.models.decoder import Block, Decoded, Decoder, Theta
-from cdvae_pyro.models.heads import Heads
-from cdvae_pyro.models.layers import CalendarTerm, Column, Curves, Dense
+from cdvae_pyro.models.heads import ForEachTerm, Heads
+from cdvae_pyro.models.layers import CalendarTerm, Column, Curves, Dense, bounded
 from cdvae_pyro.models.members import PerMember
 from cdvae_pyro.models.representations import representation
 from cdvae_pyro.terms import Batch, Encoding
@@ -43,7 +43,8 @@ class NetworkDecoder(Decoder):
         self.spread = encoding.outcome.spread
         self.representation = hidden = representation(plan.hidden, encoding.inputs, members)
         self.follows = bool(plan.following)
-        self.linear, parts = heads is None, 1 + len(plan.centre)
+        self.linear, parts = heads is None, 1 + len(plan.effects)
+        heads = ForEachTerm(heads, len(plan.centre)) if heads and len(plan.centre) > 1 else heads
         self.heads = heads and PerMember.built(heads, members, hidden.width, plan.latent_dim)
         self.linear_dim = plan.latent_dim if self.linear else 0
         self.outputs = outputs = 1 + self.linear_dim + len(predictors)
@@ -56,10 +57,10 @@ class NetworkDecoder(Decoder):
         self.register_buffer("log_units", encoding.inputs.scale[[*plan.stretching]], False)
         self.unseen_shocks = (sum(c.layer.weight.shape[1] for c in self.last_layer()[0]) - 2,)
 
-        # Intercepts are never shrunk, or the average effect would be pulled toward 0. Nor is the
+        # The main intercepts are never shrunk, or the average effect would be pulled toward 0. Nor is the
         # propensity's term in the baseline, which in effect centres the treatment on it.
         self.skip.fix(0, slice(1 + self.linear_dim, outputs))
-        self.steady.fix(slice(1), slice(None))
+        self.steady.fix(slice(1), slice(1 + plan.free))
         self.steady.fix(slice(None), 0)
         self.calendar.fix(-1, 0)
         # The loadings' intercepts grow slowly from 0, and a learned variance would shut them out.
@@ -77,7 +78,7 @@ class NetworkDecoder(Decoder):
         deep = self.readout(hidden).split(self.outputs, -1)
         steady, bumps = self._steady_terms(batch, mean), self.curves.basis(batch.inputs)
         clipped = [v.clamp(-plan.effect_bound, plan.effect_bound) for v in (steady, inputs)]
-        linear = [[steady, inputs], *[clipped] * len(plan.centre)]
+        linear = [[steady, inputs], *[clipped] * len(plan.effects)]
         smooth = list(self.curves(bumps).split(1, -1))
         smooth[0] = smooth[0] + self.calendar.at(batch.period, batch.trend)
 
@@ -111,6 +112,7 @@ class NetworkDecoder(Decoder):
             self.predictors,
             self.basis,
             plan.centre,
+            plan.effects,
             batch.treatment,
             blocks=partial(self._blocks, batch, linear, hidden, bumps, units),
             curve=None if self.linear else partial(self._run_heads, hidden),
@@ -128,7 +130,7 @@ class NetworkDecoder(Decoder):
             (self.readout, self.outputs),
             (self.curves, 1),
         ]
-        parts = range(1 + len(self.plan.centre))
+        parts = range(1 + len(self.plan.effects))
         columns = [[Column(layer, k * width) for layer, width in wide] for k in parts]
         columns[0].append(Column(self.calendar, 0))
         return columns
@@ -165,15 +167,12 @@ class NetworkDecoder(Decoder):
 
     def _noise(self, output: Tensor, log_stretch: Tensor | None, batch: Batch) -> Tensor:
         """``log_scale``, bounded but for the baseline's intercept, anchor and stretch."""
-
-        def bounded(departure: Tensor) -> Tensor:
-            return departure * (1 + (departure / self.plan.noise_range) ** 2).rsqrt()
-
         if log_stretch is None:
-            return bounded(output)
+            return bounded(output, self.plan.noise_range)
         column = 1 + self.linear_dim + self.predictors.index("log_scale")
         intercept = self.skip.weight[:, :1, column, None]
-        return bounded(output - intercept) + intercept + log_stretch + batch.spread.log()
+        varying = bounded(output - intercept, self.plan.noise_range)
+        return varying + intercept + log_stretch + batch.spread.log()
 
     def _blocks(
         self, batch: Batch, linear: list, hidden: Tensor, bumps: Tensor, units: list[Tensor]

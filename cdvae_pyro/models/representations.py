@@ -67,8 +67,10 @@ class Recurrence(Representation):
 
     def state_after(self, batch: Batch) -> Tensor:
         inputs = batch.read(self.reads).clamp(-self.bound, self.bound)
-        packed = pack_padded_sequence(inputs, batch.present.sum(1).cpu(), True, False)
-        return torch.stack([torch.cat(cell(packed)[1]).transpose(0, 1) for cell in self.cells], 2)
+        lengths = batch.present.sum(1)
+        packed = pack_padded_sequence(inputs, lengths.clamp(min=1).cpu(), True, False)
+        states = [torch.cat(cell(packed)[1]).transpose(0, 1) for cell in self.cells]
+        return torch.stack(states, 2) * (lengths > 0)[:, None, None, None]
 
 
 def representation(plan: Hidden, inputs: Inputs, members: int) -> Representation:

@@ -1,153 +1,132 @@
 """How covariates respond to the row before, which a plan of several treatments needs."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from functools import reduce
+from typing import NamedTuple, Self
 
-import numpy as np
 import pyro
 import torch
 from pyro.distributions import Normal, TorchDistribution, constraints
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from cdvae_pyro.models.decoder import Theta
-from cdvae_pyro.terms import SAMPLE_ROWS, Batch, Encoding, Records
+from cdvae_pyro.models.motion import Motion
+from cdvae_pyro.terms import Batch, Encoding
 from cdvae_pyro.terms.covariates import Covariate
-from cdvae_pyro.terms.disclosure import common
-from cdvae_pyro.terms.terms import Covariates, Intercept, Start, Timing
 
-#: A numeric covariate with at most this many values is kept to them.
-FEW_VALUES = 12
-#: The least ridge penalty, which pulls each covariate toward staying as it is.
-RIDGE, RIDGE_ROUNDS = 4.0, 8
+
+class Atom(NamedTuple):
+    """One of the :func:`sources`, held between two bounds, less a ``zero``: a line or a hinge."""
+
+    source: int
+    low: float = -torch.inf
+    high: float = torch.inf
+    zero: float = 0.0
+
+
+#: A product of atoms.
+Product = tuple[Atom, ...]
+
+
+def design(terms: tuple[Product, ...], values: list[Tensor]) -> Tensor:
+    """Some terms along a new first dimension, from the :func:`sources`."""
+
+    def atom(source: int, low: float, high: float, zero: float) -> Tensor:
+        return values[source] if high == torch.inf else values[source].clamp(low, high).sub_(zero)
+
+    return torch.stack([reduce(torch.mul, (atom(*each) for each in term)) for term in terms])
+
+
+def sources(row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...]) -> list[Tensor]:
+    """What the next covariates may follow from.
+
+    These are a row's inputs, its centred treatment's basis, its outcome's surprise, whether that
+    outcome was a hurdle's zero, the outcome itself, and the signal of each covariate that moves.
+    """
+    kind, outcome = encoding.treatment, encoding.outcome
+    contrast = (kind.basis(row.treatment) - torch.tensor(kind.centre)) * row.assigned[..., None]
+    signal = outcome.signal(row.outcome, row.extra) + outcome.link.offset(row.extra)
+    signal = (row.outcome / row.previous).clamp(max=1e3) if outcome.link.relative else signal
+    error = ((signal - row.anchor) / outcome.spread).where(row.observed, 0)
+    zero, surprise = error.isneginf().float(), error.nan_to_num(neginf=0)
+    level = (row.anchor + outcome.spread * surprise) / outcome.first_spread
+    found = [*row.inputs.unbind(-1), *contrast.unbind(-1), surprise, zero, level]
+    for (covariate, span), motion in zip(encoding.spans(), motions, strict=False):
+        if motion is not None:
+            found += motion.signal(covariate, row.covariates[..., span]).unbind(-1)
+    return found
 
 
 @dataclass(frozen=True)
-class Domain:
-    """The values that a numeric covariate may take, in its own units."""
+class Regression:
+    """Some neighbouring outputs, each its covariate's signal, or 0 if not ``anchored``, plus terms."""
 
-    #: Those that several units have, if it takes only a few; otherwise empty.
-    values: tuple[float, ...]
-    whole: bool
-    nonnegative: bool
-
-    @classmethod
-    def learn(cls, values: np.ndarray, units: np.ndarray, changes: Tensor) -> Self:
-        """From a covariate's values, their rows' units, and its changes from row to row."""
-        known = np.flatnonzero(~np.isnan(values))
-        known = known[:: len(known) // SAMPLE_ROWS + 1]
-        distinct = grid = np.unique(values[known])
-        # Age or experience takes few values in a short panel, yet goes on rising.
-        counts_up = bool((changes >= 0).all() and (changes > 0).float().mean() > 0.5)
-        few = len(distinct) <= FEW_VALUES and not counts_up
-        if few and not np.isin(distinct, (0, 1)).all():
-            grid = common(values[known], units[known])
-        whole, few = bool((distinct == np.round(distinct)).all()), few and len(grid) > 1
-        return cls(tuple(map(float, grid)) if few else (), whole, bool(distinct[0] >= 0))
-
-    def nearest(self, value: Tensor, uniform: Tensor) -> Tensor:
-        """A valid value, chosen at random between the two neighbours so that the mean is kept."""
-        if self.values:
-            grid = value.new_tensor(self.values)
-            above = torch.searchsorted(grid, value.contiguous()).clamp(max=len(grid) - 1)
-            high, low = grid[above], grid[(above - 1).clamp(min=0)]
-            return torch.where(value - low > uniform * (high - low), high, low)
-        value = (value + uniform).floor() if self.whole else value
-        return value.clamp(min=0) if self.nonnegative else value
+    #: The place of each output's signal among the sources.
+    signals: tuple[int, ...]
+    anchored: bool
+    terms: tuple[Product, ...]
+    weights: Tensor  # (term, output)
+    #: A root of the weights' covariance, in units of their output's noise.
+    root: Tensor  # (term, term)
+    #: The weights of what multiplies that noise. Without any it is the same in every row.
+    spread: Tensor  # (term, 1 or 0)
 
 
 @dataclass(frozen=True)
 class Transition:
-    """A ridge regression of each covariate's next change on the row before.
+    """A few terms for each covariate that changes, so its cost is linear in their number.
 
-    It is closed-form and fitted on a bounded sample, so it adds next to nothing to a fit.
-    Covariates that never change within a unit are left out, and stay fixed. Indicators follow
-    linear probabilities.
+    Each column of such a covariate is one *output*, and a hurdle's log odds are one more.
     """
 
-    #: The positions of the columns that change.
-    columns: Tensor  # (changing,)
-    #: The positions of the inputs that are terms, and of those that the treatment multiplies.
-    reads: tuple[int, ...]
-    interacting: tuple[int, ...]
-    weights: Tensor  # (term, changing)
-    #: Roots of the two covariances of the weights' matrix-normal sampling distribution, in which a
-    #: term that never varied has no spread. The second is also that of the noise.
-    weight_root: Tensor
-    noise_root: Tensor
-    #: One for each covariate, and None for a categorical or fixed one.
-    domains: tuple[Domain | None, ...]
+    #: One for each covariate, and None for one that stays as it is.
+    motions: tuple[Motion | None, ...]
+    regressions: tuple[Regression, ...]
+    #: The outputs' noise: some common ``factors``, plus each one's ``own`` if that is not empty.
+    factors: Tensor  # (factor, output)
+    own: Tensor  # (output or 0,)
 
     @classmethod
-    def untrained(cls, encoding: Encoding) -> Self:
-        """The terms, with weights under which every covariate stays as it is."""
-        # Where a row stands in its record would only be extrapolated: a plan runs past the end.
-        reads = tuple(encoding.inputs.other_than(Start, Timing))
-        interacting = tuple(encoding.inputs.positions(Intercept, Covariates))
-        size = len(reads) + len(interacting) * len(encoding.treatment.centre)
-        size += 1 + encoding.outcome.link.hurdle
-        changing = [
-            i for c, span in encoding.spans() if c.varies for i in range(span.start, span.stop)
-        ]
-        columns, width = torch.tensor(changing, dtype=torch.long), len(changing)
-        zeros = torch.zeros(size, width), torch.zeros(size, size), torch.zeros(width, width)
-        return cls(columns, reads, interacting, *zeros, (None,) * len(encoding.covariates))
+    def still(cls, encoding: Encoding) -> Self:
+        """The transition under which every covariate stays as it is."""
+        return cls((None,) * len(encoding.covariates), (), torch.zeros(0, 0), torch.zeros(0))
 
-    @classmethod
-    def learn(cls, records: Records) -> Self:
-        """Fit to the pairs of consecutive rows of a training panel."""
-        encoding, panel = records.encoding, records.panel
-        draft, spans = cls.untrained(encoding), encoding.spans()
-        flags = [span.stop for c, span in spans if c.flagged and c.varies]
-        terms, changes, regular = [], [], []
-        for units in records.chunks(SAMPLE_ROWS, records.sample()):
-            batch = records.batch(units)
-            recorded, pairs = ~batch.covariates[:, 1:, flags].any(-1), batch.present[:, 1:]
-            terms.append(draft.terms(batch, encoding)[:, :-1][pairs])
-            changes.append(batch.covariates.diff(dim=1)[pairs])
-            regular.append((recorded & (batch.elapsed[:, 1:] == 1) & batch.observed[:, :-1])[pairs])
-        design, change, chosen = torch.cat(terms), torch.cat(changes), torch.cat(regular)
-        # Pairs one step apart with nothing blank are what a plan simulates, if there are enough.
-        if chosen.sum() > 5 * design.shape[1]:
-            design, change = design[chosen], change[chosen]
+    @property
+    def normals(self) -> int:
+        """How many standard normal numbers :meth:`noise` takes."""
+        return len(self.factors) + len(self.own)
 
-        owners = panel.unit_of_row
-        domains = tuple(
-            Domain.learn(panel.covariates[c.name], owners, change[:, span.start])
-            if c.varies and c.levels is None
-            else None
-            for c, span in spans
-        )
-        found = _regression(design.double(), change[:, draft.columns].double())
-        weights, weight_root, noise_root = (part.float().contiguous() for part in found)
-        return cls(
-            draft.columns, draft.reads, draft.interacting, weights, weight_root, noise_root, domains
+    def noise(self, normal: Tensor) -> Tensor:
+        """The outputs' noise, from ``(..., normals)``."""
+        shared = normal[..., : len(self.factors)] @ self.factors
+        return (
+            shared.addcmul_(normal[..., len(self.factors) :], self.own) if len(self.own) else shared
         )
 
-    def terms(self, row: Batch, encoding: Encoding) -> Tensor:
-        """A row's history, its outcome's surprise, and its treatment times each covariate."""
-        treatment, outcome = encoding.treatment, encoding.outcome
-        contrast = treatment.basis(row.treatment) - torch.tensor(treatment.centre)
-        contrast = contrast * row.assigned[..., None]
-        signal = outcome.signal(row.outcome, row.extra) + outcome.link.offset(row.extra)
-        error = ((signal - row.anchor) / outcome.spread).where(row.observed, 0)[..., None]
-        surprise = [error.nan_to_num(neginf=0), *[error.isneginf()] * outcome.link.hurdle]
-        products = (contrast[..., None] * row.read(self.interacting)[..., None, :]).flatten(-2)
-        return torch.cat([row.read(self.reads), *surprise, products], -1)
+    def moving(self, encoding: Encoding) -> Iterator[tuple[Covariate, slice, Motion]]:
+        """Each covariate that moves, with its columns and its motion."""
+        for (covariate, span), motion in zip(encoding.spans(), self.motions, strict=True):
+            if motion is not None:
+                yield covariate, span, motion
 
-    def draw_weights(self, draws: int) -> Tensor:
-        """Draws of the weights, ``(draw, term, changing)``, from a site of standard noise."""
-        noise = pyro.sample("transition", Normal(torch.zeros(draws, *self.weights.shape), 1, False))
-        return self.weights + self.weight_root @ noise @ self.noise_root
+    def draw_weights(self, draws: int) -> Theta:
+        """Draws of each regression's weights, from a site of standard noise."""
+        most = max((len(each.terms) for each in self.regressions), default=0)
+        normal = pyro.sample("transition", Normal(torch.zeros(draws, most, self.normals), 1, False))
+        noise = self.noise(normal).split([len(each.signals) for each in self.regressions], -1)
+        return {
+            f"transition {k}": each.weights + each.root @ noise[k][:, : len(each.terms)]
+            for k, each in enumerate(self.regressions)
+        }
 
 
 class NextCovariates(TorchDistribution):
     """The covariates of some rows, given the rows before. Nothing is computed until it is sampled.
 
-    Noise is rounded to each covariate's domain, so there is no density; the transition is fitted by
-    least squares instead. With ``before`` None the rows are whole records, and each follows the one
-    to its left. A record's first row then stays as it is.
+    It is fitted apart from the rest, so it has no density in the ELBO. With ``before`` None the
+    rows are whole records, and each follows the one to its left. A record's first row then stays.
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
@@ -156,11 +135,19 @@ class NextCovariates(TorchDistribution):
     def __init__(
         self, law: Transition, encoding: Encoding, theta: Theta, now: Batch, before: Batch | None
     ) -> None:
-        self.law, self.encoding, self.now, self.before = law, encoding, now, before
-        self.weights = theta.get("transition", law.weights)
-        #: How many uniform numbers :meth:`icdf` takes for a row.
-        self.noise_shape = (len(law.columns) + len(encoding.covariates),)
+        self.law, self.encoding, self.theta, self.now, self.before = (
+            law,
+            encoding,
+            theta,
+            now,
+            before,
+        )
         super().__init__(now.present.shape, now.covariates.shape[-1:], validate_args=False)
+
+    @property
+    def noise_shape(self) -> tuple[int]:
+        """How many uniform numbers :meth:`icdf` takes for a row."""
+        return (self.law.normals + sum(m.chancy for m in self.law.motions if m is not None),)
 
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> Self:  # type: ignore[override]
         expanded = copy.copy(self)
@@ -174,59 +161,34 @@ class NextCovariates(TorchDistribution):
     def icdf(self, uniform: Tensor) -> Tensor:
         """The covariates that these uniform numbers produce."""
         law, before = self.law, self.before or self.now.map(lambda field: field.roll(1, 1))
-        terms = law.terms(before, self.encoding)
-        change = (terms.flatten(-3, -2) @ self.weights).unflatten(-2, terms.shape[-3:-1])
-        expected = before.covariates.index_add(-1, law.columns, change)
-        expected = expected.expand(*uniform.shape[:-1], -1)
-        noise = torch.special.ndtri(uniform[..., : len(law.columns)]) @ law.noise_root
-        result = expected.index_add(-1, law.columns, noise)
-        chances = uniform[..., len(law.columns) :]
-        for (covariate, span), domain, chance in zip(
-            self.encoding.spans(), law.domains, chances.unbind(-1), strict=True
-        ):
-            if covariate.flagged and covariate.varies:
-                result[..., span.stop] = 0
-            if covariate.varies and covariate.levels is not None:
-                result[..., span] = _category(covariate, expected[..., span], chance)
-            elif domain is not None and (domain.values or domain.whole or domain.nonnegative):
-                # An indicator's mean is all of its distribution, so it gets no further noise.
-                source = expected if len(domain.values) == 2 else result
-                value = domain.nearest(covariate.raw(source[..., span])[..., 0], chance)
-                result[..., span] = covariate.scaled(value[..., None])
+        columns = list(before.covariates.expand(*uniform.shape[:-1], -1).split(1, -1))
+        if not law.regressions:
+            return before.covariates.expand(*uniform.shape[:-1], -1).clone()
+        noise = law.noise(torch.special.ndtri(uniform[..., : law.normals]))
+        outputs = self._outputs(sources(before, self.encoding, law.motions), noise)
+        chances = iter(uniform[..., law.normals :].unbind(-1))
+        for covariate, span, motion in law.moving(self.encoding):
+            own = [next(outputs) for _ in range(covariate.width + (motion.link == "hurdle"))]
+            eta, moved = (torch.cat(x, -1) for x in zip(*own, strict=True))
+            chance = next(chances) if motion.chancy else None
+            columns[span] = motion.draw(covariate, eta, moved, chance).split(1, -1)
+            if covariate.flagged:
+                columns[span.stop] = 0 * columns[span.stop]
+        result = torch.cat(columns, -1)
         if self.before is None:
             result[..., 0, :] = self.now.covariates[:, 0]
         return result
 
-
-def _regression(design: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Adaptive ridge: the weights, and the roots of their two covariances.
-
-    A term is shrunk away unless it explains something of some covariate. The first is the
-    constant, which is never shrunk.
-    """
-    gram, cross, squares = design.T @ design, design.T @ targets, targets.T @ targets
-    freedom = max(len(design) - design.shape[1], len(design) / 4, 1)
-    penalty = torch.full_like(gram[0], RIDGE)
-    for _ in range(RIDGE_ROUNDS):
-        penalty[0] = 1e-6
-        inverse = torch.linalg.inv(gram + penalty.diag())
-        weights = inverse @ cross
-        noise = (
-            squares - weights.T @ cross - cross.T @ weights + weights.T @ gram @ weights
-        ) / freedom
-        if weights.numel():
-            size = (weights**2 / noise.diagonal().clamp(min=1e-8)).amax(1)
-            penalty = (2 / size.clamp(min=1e-9)).clamp(min=RIDGE)
-    return weights, inverse @ _root(gram), _root(noise)
-
-
-def _root(matrix: Tensor) -> Tensor:
-    sizes, axes = torch.linalg.eigh(matrix)
-    return (axes * sizes.clamp(min=0).sqrt()) @ axes.T
-
-
-def _category(covariate: Covariate, expected: Tensor, uniform: Tensor) -> Tensor:
-    others = covariate.raw(expected).clamp(min=0)
-    chances = torch.cat([(1 - others.sum(-1, keepdim=True)).clamp(min=0), others], -1).cumsum(-1)
-    level = (chances[..., :-1] < uniform[..., None] * chances[..., -1:]).sum(-1)
-    return covariate.scaled(one_hot(level, covariate.width + 1)[..., 1:])
+    def _outputs(self, values: list[Tensor], noise: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each output's predictor and noise, ``(..., 1)``."""
+        shape, sizes = values[0].shape, [len(each.signals) for each in self.law.regressions]
+        for k, (each, own) in enumerate(
+            zip(self.law.regressions, noise.split(sizes, -1), strict=True)
+        ):
+            terms = design(each.terms, values).flatten(-2).movedim(0, -1)
+            eta = (terms @ self.theta.get(f"transition {k}", each.weights)).view(*shape, -1)
+            if each.anchored:
+                eta = eta + torch.stack([values[signal] for signal in each.signals], -1)
+            if each.spread.numel():
+                own = own * (terms @ each.spread).view(*shape, 1).clamp(0.1, 10)
+            yield from zip(eta.expand_as(own).split(1, -1), own.split(1, -1), strict=True)

@@ -4,15 +4,14 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.panel.kinds import Arms, Dose, Kind, Label, column_of
 from cdvae_pyro.panel.limits import MAX_COVARIATE_COLUMNS
-
-Label = str | int | float | bool
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Columns:
 
     unit: str
     time: str
-    treatment: str
+    treatment: Kind | tuple[Kind, ...]
     outcome: str
     covariates: tuple[str, ...] = ()
     exposure: str | None = None
@@ -35,7 +34,7 @@ class Columns:
         cls,
         unit: str,
         time: str,
-        treatment: str,
+        treatment: Kind | Sequence[Kind],
         outcome: str,
         covariates: Iterable[str] | None,
         exposure: str | None,
@@ -49,10 +48,18 @@ class Columns:
         elif isinstance(covariates, set | frozenset):
             # A set's order differs between processes, and the fit would differ with it.
             covariates = sorted(covariates, key=str)
+        given = treatment if isinstance(treatment, list | tuple) else [treatment]
+        if not (kinds := tuple(map(_kind, given))):
+            raise PanelError("treatment= names no column.")
+        if treated is not None and not any(isinstance(kind, str) for kind in kinds):
+            raise PanelError(
+                "treated= is for a column with two values. To name the arm that others are "
+                "compared with, write Arms(column, reference=...)."
+            )
         columns = cls(
             _name("unit", unit),
             _name("time", time),
-            _name("treatment", treatment),
+            kinds if len(kinds) > 1 else kinds[0],
             _name("outcome", outcome),
             tuple(_name("covariates", name) for name in covariates),
             None if exposure is None else _name("exposure", exposure),
@@ -63,6 +70,26 @@ class Columns:
         return columns
 
     @property
+    def kinds(self) -> tuple[Kind, ...]:
+        """Each treatment, as it was given."""
+        return self.treatment if isinstance(self.treatment, tuple) else (self.treatment,)
+
+    @property
+    def treatments(self) -> tuple[str, ...]:
+        """The name of each treatment's column."""
+        return tuple(map(column_of, self.kinds))
+
+    @property
+    def title(self) -> str:
+        """The treatments in words."""
+        return " and ".join(self.treatments)
+
+    def for_any_arms(self) -> Self:
+        """These roles without their reference arms, which a few new units may not have."""
+        kinds = tuple(Arms(kind.column) if isinstance(kind, Arms) else kind for kind in self.kinds)
+        return replace(self, treatment=kinds if len(kinds) > 1 else kinds[0])
+
+    @property
     def names(self) -> tuple[str, ...]:
         """Every column in use, once each."""
         return tuple(dict.fromkeys(name for _, name in self._roles()))
@@ -71,7 +98,7 @@ class Columns:
         roles = [
             ("the unit", self.unit),
             ("the time", self.time),
-            ("the treatment", self.treatment),
+            *(("the treatment", name) for name in self.treatments),
             ("the outcome", self.outcome),
         ]
         if self.exposure is not None:
@@ -83,7 +110,9 @@ class Columns:
         for role, name in self._roles():
             earlier = taken.get(name)
             if earlier == role:
-                raise PanelError(f"Covariate {name!r} is listed twice. List it once.")
+                raise PanelError(
+                    f"{role.split()[1].capitalize()} {name!r} is listed twice. List it once."
+                )
             if earlier is not None and (earlier, role) != ("the time", "a covariate"):
                 raise PanelError(
                     f"Column {name!r} is given as both {earlier} and {role}. Give it one role."
@@ -133,11 +162,19 @@ def _name(role: str, name: object) -> str:
     return str(name)
 
 
-def _label(treated: object) -> Label | None:
+def _kind(kind: object) -> Kind:
+    if isinstance(kind, Arms):
+        return Arms(_name("Arms' column", kind.column), _label(kind.reference, "reference"))
+    return (
+        Dose(_name("Dose's column", kind.column))
+        if isinstance(kind, Dose)
+        else _name("treatment", kind)
+    )
+
+
+def _label(treated: object, argument: str = "treated") -> Label | None:
     if isinstance(treated, np.generic):
         treated = treated.item()
     if treated is None or isinstance(treated, Label):
         return treated
-    raise PanelError(
-        f"treated= takes the one label that means treated, and was given {quoted(treated)}."
-    )
+    raise PanelError(f"{argument}= takes one label, and was given {quoted(treated)}.")

@@ -6,5 +6,8 @@ MAX_PERIODS = 10_000
 #: Distinct values of one categorical covariate.
 MAX_LEVELS = 200
 
+#: Combinations of the treatments' arms, where a dose counts as three.
+MAX_COMBINATIONS = 27
+
 #: Covariate columns, counting one for each level of a categorical.
 MAX_COVARIATE_COLUMNS = 2_000

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,17 +14,18 @@ from cdvae_pyro.arguments import check_whole
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.cells import spell
 from cdvae_pyro.panel.clock import Clock, read_clock
-from cdvae_pyro.panel.columns import Columns, Label, check_covariate_width, listed, quoted
+from cdvae_pyro.panel.columns import Columns, check_covariate_width, listed, quoted
 from cdvae_pyro.panel.covariates import read_covariate
 from cdvae_pyro.panel.future import periods_after
+from cdvae_pyro.panel.kinds import Kind, Label, column_of
 from cdvae_pyro.panel.limits import MAX_PERIODS
 from cdvae_pyro.panel.tables import Table
-from cdvae_pyro.panel.treatment import read_treatment
+from cdvae_pyro.panel.treatment import check_combinations, read_treatment
 from cdvae_pyro.panel.units import hash_ids, read_units
 
 
 class Panel:
-    """Units followed over time, with a binary treatment and an outcome in each period.
+    """Units followed over time, with treatments and an outcome in each period.
 
     Rows may come in any order, and units may enter late, leave early and skip periods.
     Treatments, outcomes and covariates may be blank. The table is never changed, and later
@@ -34,14 +35,16 @@ class Panel:
     ----------
     data : pandas.DataFrame, polars.DataFrame or pyarrow.Table
         One row per unit and period.
-    unit, time, treatment, outcome : str
+    unit, time, outcome : str
         Names of columns, or of levels of a pandas index.
+    treatment : str, Arms, Dose, or a list of them
+        A bare name is a column with two values.
     covariates : sequence of str
         Columns measured before the same row's treatment. Text columns are categories.
     exposure : str, optional
         A column of positive sizes, such as weeks at risk, for a count outcome.
     treated : str, number or bool, optional
-        The label that means treated. Not needed for 0/1, yes/no or true/false.
+        In a bare column, the label that means treated. Not needed for 0/1, yes/no or true/false.
 
     Attributes
     ----------
@@ -57,10 +60,10 @@ class Panel:
         Time as a number; dates and durations are in days.
     time_kind : str
         "number", "date", "duration", "label" or "category". Clocks of one kind are comparable.
-    treatment : float32 array (rows,)
-        0, 1 or NaN.
-    arms : tuple of str
-        The names of treatments 0 and 1.
+    treatment : float32 array (rows,), or (rows, treatments) if there are several
+        An arm's place among its labels, a dose, or NaN.
+    labels : dict
+        For each treatment the names of its arms, the reference first. A dose has none.
     outcome : float64 array (rows,)
         NaN where blank.
     exposure : float64 array (rows,) or None
@@ -80,7 +83,7 @@ class Panel:
         *,
         unit: str,
         time: str,
-        treatment: str,
+        treatment: Kind | Sequence[Kind],
         outcome: str,
         covariates: Iterable[str] = (),
         exposure: str | None = None,
@@ -98,11 +101,16 @@ class Panel:
         self.clock: np.ndarray = clock.ticks[clock.codes[sort]]
         self.time_kind = clock.kind
 
-        coded = read_treatment(table.cells(columns.treatment), columns.treated)
-        self.columns = replace(columns, treated=coded.treated)
-        self.treatment: np.ndarray = coded.values[sort]
-        self.arms = coded.arms
-        if columns.treated is None and self.n_units > 1:
+        coded = [
+            read_treatment(table.cells(column_of(kind)), kind, columns.treated)
+            for kind in columns.kinds
+        ]
+        self.labels = {name: c.arms for name, c in zip(columns.treatments, coded, strict=True)}
+        check_combinations(self.labels)
+        values, bare = [c.values[sort] for c in coded], isinstance(columns.treatment, str)
+        self.treatment: np.ndarray = np.column_stack(values) if len(coded) > 1 else values[0]
+        self.columns = replace(columns, treated=coded[0].treated) if bare else columns
+        if bare and columns.treated is None and self.n_units > 1:
             self._check_treatment_varies()
 
         outcomes = table.cells(columns.outcome).numbers()
@@ -138,9 +146,24 @@ class Panel:
         return np.repeat(np.arange(self.n_units, dtype=np.int32), self.lengths)
 
     @property
+    def arms(self) -> tuple[str, ...]:
+        """The names of the first treatment's arms."""
+        return next(iter(self.labels.values()))
+
+    @property
+    def by_column(self) -> np.ndarray:
+        """``treatment`` as (rows, treatments), however many there are."""
+        return self.treatment.reshape(len(self), -1)
+
+    @property
+    def assigned(self) -> np.ndarray:
+        """Whether each sorted row has all its treatments."""
+        return ~np.isnan(self.by_column).any(1)
+
+    @property
     def complete(self) -> np.ndarray:
-        """Whether each sorted row has both a treatment and an outcome."""
-        return ~np.isnan(self.treatment) & ~np.isnan(self.outcome)
+        """Whether each sorted row has both its treatments and an outcome."""
+        return self.assigned & ~np.isnan(self.outcome)
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -219,15 +242,16 @@ class Panel:
     def __repr__(self) -> str:
         columns, lengths = self.columns, self.lengths
         periods = " to ".join(f"{n:,}" for n in sorted({lengths.min(), lengths.max()}))
-        known = int(np.count_nonzero(~np.isnan(self.treatment)))
-        share = np.count_nonzero(self.treatment == 1) / max(known, 1)
-        arms = f"{self.arms[1]} against {self.arms[0]}"
+        treatments = [
+            _describe(name, values, _treatment_facts(values, self.labels[name]))
+            for name, values in zip(self.labels, self.by_column.T, strict=True)
+        ]
         covariates = [_describe(name, values) for name, values in self.covariates.items()]
         if len(covariates) > 12:
             covariates[10:] = [f"and {len(covariates) - 10:,} more"]
         lines = {
             "time": f"{columns.time} ({self.time_kind}), {periods} periods per unit",
-            "treatment": _describe(columns.treatment, self.treatment, arms, f"{share:.1%} treated"),
+            "treatment": ", ".join(treatments),
             "outcome": _describe(columns.outcome, self.outcome),
             "exposure": columns.exposure,
             "covariates": ", ".join(covariates) or "none",
@@ -248,7 +272,7 @@ class Panel:
         present = [arm for code, arm in enumerate(self.arms) if (self.treatment == code).any()]
         if len(present) < 2:
             raise PanelError(
-                f"Column {self.columns.treatment!r} never varies: it is always "
+                f"Column {self.columns.title!r} never varies: it is always "
                 f"{listed(present) or 'blank'}, so no effect can be learned from it. To score "
                 "new units with a model that is already fitted, pass treated=1."
             )
@@ -301,6 +325,14 @@ def _take(values: Any, rows: np.ndarray | slice) -> Any:
     if isinstance(values, np.ndarray):
         values.flags.writeable = False  # It may share memory with the frame.
     return values
+
+
+def _treatment_facts(values: np.ndarray, arms: tuple[str, ...]) -> str:
+    known = values[~np.isnan(values)]
+    if not arms:
+        return f"a dose from {known.min():.4g} to {known.max():.4g}" if known.size else "a dose"
+    treated = np.count_nonzero(known) / max(known.size, 1)
+    return f"{', '.join(arms[1:]) or 'nothing'} against {arms[0]}, {treated:.1%} treated"
 
 
 def _describe(name: str, values: Any, *facts: str) -> str:

@@ -1,27 +1,78 @@
-"""A treatment column, however it is labelled, as zeros and ones."""
+"""A treatment column, however it is labelled, as the places of its arms or as doses."""
 
+import math
 import re
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.cells import BLANKS, FLAGS, NUMBER, Cells, spell
-from cdvae_pyro.panel.columns import Label, listed, quoted
+from cdvae_pyro.panel.columns import listed, quoted
+from cdvae_pyro.panel.kinds import Arms, Dose, Kind, Label
+from cdvae_pyro.panel.limits import MAX_COMBINATIONS
 
 _BINARY = {"0", "1"}
 
 
 @dataclass(frozen=True)
 class Treatment:
-    """Values (0, 1 or NaN), the label that means treated, and the (untreated, treated) names."""
+    """Values with NaN for a blank, any label that means treated, and the arms, reference first."""
 
     values: np.ndarray
-    treated: Label
-    arms: tuple[str, str]
+    treated: Label | None
+    arms: tuple[str, ...]
 
 
-def read_treatment(cells: Cells, treated: Label | None) -> Treatment:
+def read_treatment(cells: Cells, kind: Kind, treated: Label | None) -> Treatment:
+    """Read a column as the kind of treatment that the user says it is."""
+    if isinstance(kind, Dose):
+        doses = cells.numbers()
+        cells.refuse(abs(doses) > 1e15, "No dose is that large: correct it, or leave it blank.")
+        return Treatment(doses.astype(np.float32), None, ())
+    return (
+        _read_arms(cells, kind.reference) if isinstance(kind, Arms) else _read_two(cells, treated)
+    )
+
+
+def check_combinations(labels: dict[str, tuple[str, ...]]) -> None:
+    """Refuse treatments with more combinations than the limit."""
+    sizes = {name: len(arms) or 3 for name, arms in labels.items()}
+    if (count := math.prod(sizes.values())) > MAX_COMBINATIONS:
+        each = " × ".join(f"{size:,} for {quoted(name)}" for name, size in sizes.items())
+        raise PanelError(
+            f"The treatments have too many combinations: {count:,} ({each}, where a dose counts as "
+            f"3); the limit is {MAX_COMBINATIONS}. Merge rare arms, write Dose(column) for an "
+            "amount, or move the treatments that you will not ask about to covariates=."
+        )
+
+
+def _read_arms(cells: Cells, reference: Label | None) -> Treatment:
+    codes, distinct = cells.distinct()
+    spellings = [spell(value) for value in distinct.tolist()]
+    keys = [arm_key(text) for text in spellings]
+    labels = dict(sorted(zip(keys, spellings, strict=True), reverse=True))
+    labels.pop("", None)
+    if isinstance(cells.values.dtype, pd.CategoricalDtype):
+        order = list(dict.fromkeys(arm_key(spell(x)) for x in cells.values.cat.categories.tolist()))
+    else:
+        order = sorted(labels, key=lambda k: (float(k) if re.fullmatch(NUMBER, k) else math.inf, k))
+    order = [key for key in order if key in labels]
+    if reference is not None:
+        if (first := arm_key(spell(reference))) not in labels:
+            raise PanelError(
+                f"reference={reference!r} is not an arm of column {cells.name!r}, which holds "
+                f"{listed([labels[key] for key in order], 12) or 'only blanks'}."
+            )
+        order.sort(key=lambda key: key != first)
+    place = {key: arm for arm, key in enumerate(order)}
+    # The last entry serves the code -1 of missing cells.
+    coded = np.array([place.get(key, np.nan) for key in [*keys, ""]], dtype=np.float32)
+    return Treatment(coded[codes], None, tuple(labels[key] for key in order) or ("",))
+
+
+def _read_two(cells: Cells, treated: Label | None) -> Treatment:
     """Code a column with at most two labels. Only 0/1 and its spellings need no ``treated``."""
     codes, distinct = cells.distinct()
     spellings = [spell(value) for value in distinct.tolist()]
@@ -56,14 +107,17 @@ def read_treatment(cells: Cells, treated: Label | None) -> Treatment:
     return Treatment(coded[codes], treated, arms)
 
 
-def meaning(text: str) -> str:
+def arm_key(text: str) -> str:
     """Return one key for all the spellings of a label, which is empty for a blank."""
     text = text.casefold()
     if text in BLANKS:
         return ""
-    if text in FLAGS:
-        return str(FLAGS[text])
     return spell(float(text)) if re.fullmatch(NUMBER, text) else text
+
+
+def meaning(text: str) -> str:
+    """Return the key of one of two labels, of which yes and true mean 1."""
+    return str(FLAGS.get(key := arm_key(text), key))
 
 
 def _could_be_the_other_arm(others: list[str], target: str) -> bool:
@@ -82,6 +136,8 @@ def _too_many_labels(
     rarest = min(labels, key=lambda meaning: (counts[meaning], meaning in _BINARY))
     return cells.error(
         int(np.argmax(codes == meanings.index(rarest))),
-        f"A treatment takes two values, and this one takes {len(labels):,}: "
-        f"{listed(list(labels.values()))}. Recode it as treated or not, or blank if unknown.",
+        f"A treatment given by its name alone takes two values, and this one takes "
+        f"{len(labels):,}: {listed(list(labels.values()))}. Write treatment=Arms({cells.name!r}) "
+        f"if they are arms, or treatment=Dose({cells.name!r}) if they are amounts. Otherwise "
+        "recode it as treated or not, or blank if unknown.",
     )

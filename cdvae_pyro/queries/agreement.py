@@ -1,65 +1,88 @@
-"""Making the members agree on the mean effect, with each other and with the doubly robust one."""
+"""Making the members agree on the mean effects, with each other and with the doubly robust ones."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cdvae_pyro.queries.averages import Scores, doubly_robust, obstacle
+from cdvae_pyro.queries.averages import Sides, gather
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.terms import CHUNK_ROWS, Records
+from cdvae_pyro.terms.contrasts import standard_contrasts
 from cdvae_pyro.terms.spikes import find_spikes
 
 
 @torch.no_grad()
 def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
-    """Move each member's intercept of the effect, and return the last layers' new roots.
+    """Move each member's intercepts of the effects, and return the last layers' new roots.
 
-    Members that differed in their mean would rank units by fold. Their common mean is kept within
-    ``leash`` standard errors of the doubly robust average: it is the more precise of the two, but
-    it trusts quiet rows most and is only as right as the likelihood (limited translation, Efron and
-    Morris 1971). What separated the members, and the two means, stays in the posterior as variance.
+    Members that differed in their mean would rank units by fold. For each standard contrast, their
+    common mean is kept within ``leash`` standard errors of the doubly robust average: it is the more
+    precise of the two, but it trusts quiet rows most and is only as right as the likelihood (limited
+    translation, Efron and Morris 1971). What separated the members, and the two means, stays in the
+    posterior as variance.
     """
-    units = records.sample(2 * CHUNK_ROWS)
-    used = posterior.supported(records, units).all(1) & records.panel.complete
-    used[find_spikes(records.panel)] = False
-    scores = Scores.gather(posterior, records, units).take(np.flatnonzero(used))
-    if obstacle(scores, records.encoding.treatment.labels):
+    units, contrasts = (
+        records.sample(2 * CHUNK_ROWS),
+        standard_contrasts(records.encoding.treatment),
+    )
+    rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts], units)
+    ordinary, asked, averages = ~np.isin(rows, find_spikes(records.panel)), [], []
+    for contrast, own in zip(contrasts, (each.take(ordinary) for each in scores), strict=True):
+        if not own.obstacle(contrast.names) and np.isfinite(found := own.average("all")).all():
+            used = torch.zeros(len(records.panel), dtype=torch.bool)
+            used[rows[ordinary][own.supported]] = True
+            asked.append((contrast.sides, used))
+            averages.append(found[:2])
+    if not asked:
         return posterior.roots
-    robust, error, _ = doubly_robust(scores, "all")
-    means, slopes = _means(posterior, records, units, used)
-    if not np.isfinite(robust) or not (slopes > 0).all():
+    (robust, error), found = (
+        torch.tensor(averages).double().T,
+        _means(posterior, records, units, asked),
+    )
+    means, slopes = found[..., 0], found[..., 1:]
+    if not found.isfinite().all() or not slopes.any(-1).all():
         return posterior.roots
-    gap = robust - means.mean()
-    common = means.mean() + np.sign(gap) * max(abs(gap) - leash * error, 0)
-    baseline, ((layer, output), *_), *_ = posterior.ensemble.model.decoder.last_layer()
-    layer.weight[:, 0, output] += torch.from_numpy((common - means) / slopes)
+    gap = robust - means.mean(0)
+    common = means.mean(0) + gap.sign() * (gap.abs() - leash * error).nan_to_num().clamp(min=0)
 
-    doubt = (means.var() + (robust - common) ** 2 * np.isfinite(leash)) / slopes**2
-    intercept = sum(column.layer.weight.shape[1] for column in baseline)
+    # The intercepts move as their posterior would, had it seen those means.
+    parts = posterior.ensemble.model.decoder.sides[0].last_layer()
+    at = list(accumulate(sum(len(column.layer.family) for column in part) for part in parts[:-1]))
     covariance = posterior.roots.double() @ posterior.roots.double().mT
-    covariance[:, intercept, intercept] += torch.from_numpy(doubt)
+    reach = covariance[:, at][..., at] @ slopes.mT
+    gain = reach @ torch.linalg.pinv(slopes @ reach, hermitian=True)
+    moves = gain @ (common - means)[..., None]
+    for ((layer, output), *_), move in zip(parts[1:], moves[..., 0].T, strict=True):
+        layer.weight[:, 0, output] += move
+    doubt = means.var(0, correction=0) + (robust - common) ** 2 * float(np.isfinite(leash))
+    covariance[:, torch.tensor(at)[:, None], at] += (gain * doubt) @ gain.mT
     # The symmetric root, under which one draw of noise moves all members alike.
     sizes, axes = torch.linalg.eigh(covariance)
     return ((axes * sizes.clamp(min=0).sqrt()[:, None]) @ axes.mT).float()
 
 
 def _means(
-    posterior: Posterior, records: Records, units: np.ndarray, used: np.ndarray
-) -> np.ndarray:
-    """Each member's mean effect over the rows used, and its slope in the intercept's weight."""
+    posterior: Posterior, records: Records, units: np.ndarray, asked: list[tuple[Sides, Tensor]]
+) -> Tensor:
+    """Each member's mean of each contrast over its rows, then its slope in each intercept."""
     certain, count = replace(posterior, roots=0 * posterior.roots), len(posterior.roots)
-    totals, step = np.zeros((2, count)), 0.01 * records.encoding.outcome.spread
+    kind, step = records.encoding.treatment, 0.01 * records.encoding.outcome.spread
+    effects = len(posterior.ensemble.model.decoder.sides[0].last_layer()) - 1
+    totals = torch.zeros(count, len(asked), 1 + effects, dtype=torch.float64)
     for chunk in records.chunks(CHUNK_ROWS, units):
         rows, present = records.rows(chunk)
-        counted = present & torch.from_numpy(used)[rows]
         for member, (_, drawn) in enumerate(certain.drawn(records, chunk, "all", 4 * count, 0)):
-            for sign, value in zip((1, -1), records.encoding.treatment.contrast, strict=True):
-                outcome = drawn.under(value)
-                (contrast,) = drawn.decoded.contrasts(torch.tensor(value))
-                moved = replace(outcome, eta=outcome.eta + step * contrast)
-                mean = outcome.mean
-                found = torch.stack([mean, (moved.mean - mean) / 0.01]).mean(1)
-                totals[:, member] += sign * found[:, counted].double().sum(1).numpy()
-    return totals / max(used.sum(), 1)
+            for k, (sides, used) in enumerate(asked):
+                for sign, side in zip((1, -1), sides, strict=True):
+                    outcome, value = drawn.under(side), side.of(kind, drawn.batch.treatment)
+                    slope = (replace(outcome, eta=outcome.eta + step).mean - outcome.mean).mean(0)
+                    contrasts = drawn.decoded.contrasts(kind.basis(value))
+                    found = torch.stack(
+                        [outcome.mean.mean(0), *(100 * slope * c for c in contrasts)]
+                    )
+                    total = found.where(present & used[rows], 0).sum((1, 2), dtype=torch.float64)
+                    totals[member, k] += sign * total / used.sum()
+    return totals

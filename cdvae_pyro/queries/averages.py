@@ -1,9 +1,8 @@
-"""Doubly robust average effects, with standard errors clustered by unit."""
-
-from __future__ import annotations
+"""Cross-fitted average effects and dose-response curves, as tables."""
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,142 +10,140 @@ import torch
 from scipy.special import stdtrit
 
 from cdvae_pyro.errors import PanelError, SettingError
-from cdvae_pyro.panel.columns import unknown_column
+from cdvae_pyro.panel.columns import listed, unknown_column
+from cdvae_pyro.queries.dose_scores import DoseScores, Moments
 from cdvae_pyro.queries.posterior import Posterior
+from cdvae_pyro.queries.scores import Average, Scores, Target
 from cdvae_pyro.terms import Records
+from cdvae_pyro.terms.contrasts import Contrast, Setting, as_array, read_setting
+from cdvae_pyro.terms.treatment import Treatment
 
-Target = Literal["all", "treated", "overlap"]
-
-
-class Scores(NamedTuple):
-    """What an average is made from, for each row. Outcomes are in one unit of measurement."""
-
-    unit: np.ndarray
-    treatment: np.ndarray
-    outcome: np.ndarray
-    untreated: np.ndarray
-    treated: np.ndarray
-    propensity: np.ndarray
-
-    @classmethod
-    @torch.no_grad()
-    def gather(
-        cls, posterior: Posterior, records: Records, units: np.ndarray | None = None
-    ) -> Scores:
-        """Collect out-of-fold predictions given the past, in the panel's sorted order."""
-        panel = records.panel
-        columns = np.empty((4, len(panel)), np.float32)
-        for part in posterior.held_out(records, units):
-            found = part.treated[None], *map(part.expected, part.contrast), part.propensity
-            for column, values in zip(columns, found, strict=True):
-                part.store(column, values)
-        side, treated, untreated, propensity = columns
-        return cls(panel.unit_of_row, side, records.outcome.numpy(), untreated, treated, propensity)
-
-    def take(self, rows: np.ndarray) -> Scores:
-        """Some of the rows."""
-        return Scores(*(column[rows] for column in self))
+COLUMNS = ["estimate", "se", "lower", "upper", "rows"]
+Sides = tuple[Setting, ...]
 
 
-class Average(NamedTuple):
-    """An estimate, its standard error, and the degrees of freedom of that."""
-
-    estimate: float
-    se: float
-    freedom: float
+def moves_a_dose(kind: Treatment, sides: Sides) -> bool:
+    """Whether any side sets or shifts a dose."""
+    return any(side.changed[i] for side in sides for i in kind.doses)
 
 
-def obstacle(scores: Scores, labels: tuple[str, ...]) -> str:
-    """Why these rows allow no average, or nothing. One unit cannot show how units differ."""
-    if len(np.unique(scores.unit)) == 1:
-        return "all supported rows belong to one unit, and errors are taken between units"
-    for arm, label in enumerate(labels):
-        if (units := len(np.unique(scores.unit[scores.treatment == arm]))) < 2:
-            return f"{('no unit has', 'only one unit has')[units]} a supported row in arm {label!r}"
-    return ""
+@torch.no_grad()
+def gather(
+    posterior: Posterior,
+    records: Records,
+    asked: Sequence[Sides],
+    units: np.ndarray | None = None,
+    everyone: bool = False,
+) -> tuple[np.ndarray, list[Scores | DoseScores]]:
+    """The sorted positions of the complete rows, and their scores for each contrast, in one pass.
 
-
-def doubly_robust(scores: Scores, target: Target) -> Average:
-    """The average over rows that meet no :func:`obstacle`.
-
-    For ``"all"`` and ``"treated"`` this is the outcome model's mean effect plus each arm's
-    inverse-propensity mean residual, and is right if either model is. For ``"overlap"`` it
-    regresses the outcome's residual on the treatment's, and the propensity defines the target.
-
-    The error is the jackknife's over units, since a unit that carries much of the weight hides its
-    own residual. The fewer units carry a term, the fewer its degrees of freedom (Satterthwaite).
+    Predictions are out of fold and given the past. With ``everyone``, a dose's weights are for an
+    average over unsupported rows too.
     """
-    w, y, m0, m1, e = (column.astype(np.float64) for column in scores[1:])
-    cluster = np.unique(scores.unit, return_inverse=True)[1]
-
-    def ratio(top: np.ndarray, bottom: np.ndarray) -> tuple[float, np.ndarray, float]:
-        """Σ top / Σ bottom, the same without each unit, and how many units carry it."""
-        tops, bottoms = np.bincount(cluster, top), np.bincount(cluster, bottom)
-        without = (tops.sum() - tops) / (bottoms.sum() - bottoms).clip(min=1e-300)
-        return tops.sum() / bottoms.sum(), without, (bottoms**2).sum() ** 2 / (bottoms**4).sum()
-
-    if target == "overlap":
-        terms = [ratio((w - e) * (y - m0 - e * (m1 - m0)), (w - e) ** 2)]
-    else:
-        e = e.clip(*_propensity_bounds(w))
-        population = np.ones_like(w) if target == "all" else w
-        to_treated, to_untreated = w / e, (1 - w) / (1 - e)
-        if target == "treated":
-            to_treated, to_untreated = w, e * to_untreated
-        terms = [
-            ratio(population * (m1 - m0), population),
-            ratio(to_treated * (y - m1), to_treated),
-            ratio(to_untreated * (m0 - y), to_untreated),
-        ]
-    values, withouts, carriers = zip(*terms, strict=True)
-    estimate, units = sum(values), cluster.max() + 1
-    variance = np.square(sum(withouts) - estimate).sum() * (units - 1) / units
-    return Average(float(estimate), math.sqrt(variance), max(min(carriers) - 1, 1))
-
-
-def _propensity_bounds(treatment: np.ndarray) -> tuple[float, float]:
-    """Bounds that keep one row from carrying an arm, and that vanish as the rows grow."""
-    rows, share = len(treatment), treatment.mean()
-    margin = 5 / (math.sqrt(rows) * math.log(rows + 1))
-    return min(margin, share / 2), 1 - min(margin, (1 - share) / 2)
+    kind, rows = records.encoding.treatment, []
+    dosed, found = [moves_a_dose(kind, sides) for sides in asked], [[] for _ in asked]  # type: ignore[var-annotated]
+    for part in posterior.held_out(records, units):
+        judge, complete = posterior.judge(part.batch), part.batch.observed
+        moments = Moments(part) if any(dosed) else None
+        rows.append(part.rows[complete])
+        for sides, dose, parts in zip(asked, dosed, found, strict=True):
+            if dose and moments:
+                columns = DoseScores.columns(part, sides, moments, None if everyone else judge)
+            else:
+                columns = Scores.columns(part, sides)
+            supported = judge.all(sides, part.batch.treatment)
+            parts.append([x[complete] for x in (supported, part.batch.outcome, *columns)])
+    positions = torch.cat(rows).numpy()
+    unit = records.panel.unit_of_row[positions]
+    joined = ([torch.cat(x).numpy() for x in zip(*parts, strict=True)] for parts in found)
+    kinds = (DoseScores if dose else Scores for dose in dosed)
+    return positions, [own(unit, *columns) for own, columns in zip(kinds, joined, strict=True)]
 
 
 def average_table(
-    posterior: Posterior, records: Records, target: Target, by: str | None, prob: float
+    posterior: Posterior,
+    records: Records,
+    contrasts: list[Contrast],
+    target: Target,
+    by: str | None,
+    prob: float,
 ) -> pd.DataFrame:
-    """One row for the whole panel, or for each group, over its supported complete rows."""
-    panel, scale, complete = records.panel, records.encoding.outcome.scale, records.panel.complete
+    """A row for each contrast and group, over its supported complete rows."""
+    panel, kind = records.panel, records.encoding.treatment
     if not isinstance(by, str | None):
         raise SettingError(f"by must be the name of one column, not {by!r}.")
     if by is not None and by not in panel.frame.columns:
         raise unknown_column(by, list(panel.frame.columns))
-    scores, supported = Scores.gather(posterior, records), posterior.supported(records).all(1)
-    used = np.flatnonzero(complete & supported)
-    if by is None:
-        index, members = pd.Index([target], name="target"), [used]
-    else:
+    for one, other in (contrast.sides for contrast in contrasts if target != "all"):
+        if moves_a_dose(kind, (one, other)) or not torch.equal(one.keep, other.keep):
+            raise SettingError(
+                f"target={target!r} needs two arms to compare. For a dose, or against the observed "
+                "treatment, use target='all', with by= for a part of the rows."
+            )
+    rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts])
+    index, groups = pd.Index([target], name="target"), [np.arange(len(rows))]
+    if by is not None:
         codes, labels = pd.factorize(panel.frame[by], sort=True, use_na_sentinel=False)
-        index, codes = pd.Index(labels, name=by), codes[panel.order][used]
+        index, codes = pd.Index(labels, name=by), codes[panel.order][rows]
         bounds = np.cumsum(np.bincount(codes, minlength=len(index)))[:-1]
-        members = np.split(used[np.argsort(codes, kind="stable")], bounds)
+        groups = np.split(np.argsort(codes, kind="stable"), bounds)
+    if len(contrasts) > 1:
+        names = pd.Index(list(map(str, contrasts)), name="contrast")
+        index = names if by is None else pd.MultiIndex.from_product([names, index])
 
     lines, reasons = [], {}
-    for label, rows in zip(index, members, strict=True):
-        own, found = scores.take(rows), [math.nan] * 4
-        if reason := obstacle(own, records.encoding.treatment.labels):
+    cases = [(c, own, group) for c, own in zip(contrasts, scores, strict=True) for group in groups]
+    for label, (contrast, whole, group) in zip(index, cases, strict=True):
+        own, found = whole.take(group), [math.nan] * 4
+        if reason := own.obstacle(contrast.names):
             reasons[label] = reason
         else:
-            estimate, se, freedom = doubly_robust(own, target)
-            half = se * stdtrit(freedom, (1 + prob) / 2)
-            found = [scale * x for x in (estimate, se, estimate - half, estimate + half)]
-        lines.append((*found, int(own.treatment.sum()) if target == "treated" else len(rows)))
-    if by is None and reasons:
+            found = _interval(own.average(target), prob, records.encoding.outcome.scale)
+        lines.append((*found, own.count(target)))
+    if by is None and len(reasons) == len(lines):
         raise PanelError(
-            f"No average effect of {panel.columns.treatment!r}: {reasons[target]}, among "
-            f"{len(used):,} supported rows with a treatment and an outcome. "
+            f"No average effect of {panel.columns.title!r}: {reasons[index[0]]}, among "
+            f"{scores[0].count('all'):,} supported rows with a treatment and an outcome. "
             "fit.diagnose(panel) shows where overlap is lacking."
         )
-    table = pd.DataFrame(lines, index, ["estimate", "se", "lower", "upper", "rows"])
-    table.attrs["unsupported"] = int((complete & ~supported).sum())
+    table = pd.DataFrame(lines, index, COLUMNS)
+    table.attrs["unsupported"] = int(np.any([~own.supported for own in scores], 0).sum())
     table.attrs["reasons"] = reasons
     return table
+
+
+def dose_table(
+    posterior: Posterior, records: Records, doses: Any, name: str | None, versus: Any, prob: float
+) -> pd.DataFrame:
+    """A row for each dose, all over the same rows, so that the curve compares like with like."""
+    kind, outcome = records.encoding.treatment, records.encoding.outcome
+    scales = {kind.names[i]: dose for i, dose in kind.doses.items()}
+    if not scales:
+        raise SettingError("dose_response needs a fit whose panel has treatment=Dose(column).")
+    if (name := next(iter(scales)) if name is None and len(scales) == 1 else name) not in [*scales]:
+        raise SettingError(f"Name one of the doses {listed(list(scales))} in treatment=.")
+    if doses is None:
+        grid = scales[name].at(torch.linspace(-1.6, 1.6, 9)).tolist()
+        doses = sorted({float(f"{dose:.3g}") for dose in grid + [0] * scales[name].zero})
+    values = np.atleast_1d(as_array(doses))
+    if values.ndim != 1 or not 0 < len(values) <= 200:
+        raise SettingError("doses must be a list of 1 to 200 numbers.")
+    settings = [read_setting(kind, "doses", {name: value}) for value in values.tolist()]
+    if any(setting.keep[kind.names.index(name)] for setting in settings):
+        raise SettingError("doses must be numbers. For a shift, use average_effect(treatment=...).")
+    other = [] if versus is None else [read_setting(kind, "versus", {name: versus})]
+
+    lines = []
+    for own in gather(posterior, records, [(s, *other) for s in settings], everyone=True)[1]:
+        every = own._replace(supported=np.ones_like(own.supported))
+        if reason := every.obstacle(("any dose",)):
+            raise PanelError(f"No dose-response curve: {reason}.")
+        found = _interval(every.average("all"), prob, outcome.scale, 0 if other else outcome.shift)
+        lines.append((*found, len(own.unit), own.supported.mean()))
+    return pd.DataFrame(lines, pd.Index(values.astype(float), name=name), [*COLUMNS, "supported"])
+
+
+def _interval(average: Average, prob: float, scale: float, shift: float = 0.0) -> list[float]:
+    estimate, se = shift + scale * average.estimate, scale * average.se
+    half = se * stdtrit(average.freedom, (1 + prob) / 2)
+    return [estimate, se, estimate - half, estimate + half]

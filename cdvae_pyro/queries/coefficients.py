@@ -46,17 +46,19 @@ def fixed_effects(model: Model) -> tuple[pd.DataFrame, np.ndarray]:
     """Each member's fixed effects, and how its last layer moves them, ``(term, weight)``."""
     (terms, to_terms), outcome = _terms(model.encoding), model.encoding.outcome
     lag_shift, lag_scale = outcome.link.lag_units(outcome.shift, outcome.scale)
-    tables, maps = [], []
+    kind, units, tables, maps = model.encoding.treatment, _units(model.encoding), [], []
     for prefix, decoder in _decoders(model):
         own, reads = decoder.outcome, (decoder.plan.baseline, decoder.plan.effect)
         shift, scale = own.eta_units
-        linear = block_diag(*(scale * decoder.spread * to_terms[:, [*inputs]] for inputs in reads))
-        weights = torch.cat([decoder.baseline.weight, decoder.effect.weight], 1)[..., 0]
+        blocks = [to_terms[:, [*reads[0]]], *(to_terms[:, [*reads[1]]] * unit for unit in units)]
+        further = [kind.name(*term) for term in kind.terms[len(units) :]]
+        linear = scale * decoder.spread * block_diag(*blocks, np.eye(len(further)))
+        weights = torch.cat([x.weight[..., i] for part in decoder.last_layer() for x, i in part], 1)
         fixed = weights.double().numpy() @ linear.T
         # The weights are corrections to the pooled autoregression.
         fixed[:, 0] += shift + scale * (own.level - own.persistence * lag_shift / lag_scale)
         fixed[:, 1] += scale * own.persistence / lag_scale
-        used, names = linear.any(1), np.array(terms + _treated(model.encoding, terms))
+        used, names = linear.any(1), np.array(terms + _treated(model.encoding, terms) + further)
         tables.append(pd.DataFrame(fixed[:, used], columns=names[used]).add_prefix(prefix))
         maps.append(linear[used])
     return pd.concat(tables, axis=1), block_diag(*maps)
@@ -67,7 +69,7 @@ def random_effects(model: Model) -> tuple[list[str], np.ndarray]:
     """The random effects' names, and what turns u into them, ``(member, term, latent)``."""
     (terms, to_terms), names, factors = _terms(model.encoding), [], []
     for prefix, decoder in _decoders(model):
-        slopes = to_terms[:, list(decoder.plan.random)]
+        slopes = np.kron(np.diag(_units(model.encoding)), to_terms[:, list(decoder.plan.random)])
         used, scale = slopes.any(1), decoder.outcome.eta_units[1]
         treated = np.array(_treated(model.encoding, terms))[used].tolist()
         names += [prefix + name for name in ("intercept", *treated)]
@@ -77,8 +79,14 @@ def random_effects(model: Model) -> tuple[list[str], np.ndarray]:
 
 
 def _treated(encoding: Encoding, terms: list[str]) -> list[str]:
-    treatment = encoding.columns.treatment
-    return [treatment, *(f"{treatment}:{name}" for name in terms[1:])]
+    names = map(encoding.treatment.name, encoding.treatment.mains)
+    return [name + suffix for name in names for suffix in ("", *(f":{t}" for t in terms[1:]))]
+
+
+def _units(encoding: Encoding) -> list[float]:
+    """How much each main term of the basis changes with an arm, or with one unit of a dose."""
+    kind = encoding.treatment
+    return [1.0 if arm > 0 else 0.5 / kind.doses[i].scale for i, arm in kind.mains]
 
 
 def _decoders(model: Model) -> list[tuple[str, MixedDecoder]]:

@@ -12,7 +12,7 @@ from cdvae_pyro.terms import Batch
 
 
 def disagreement(
-    ensemble: Ensemble, batch: Batch, own: Decoded, belief: Belief, draws: int
+    ensemble: Ensemble, batch: Batch, own: Decoded, belief: Belief, draws: int, sides: list[Tensor]
 ) -> Tensor:
     """Each member's effects given the past in turn, ``(draw, unit, time)``, less their mean.
 
@@ -33,7 +33,7 @@ def disagreement(
         latent = mean + past.filtered(past.run(shift))[..., :: len(arm.sides), :, 0]
     else:  # An encoder serves all its members at once.
         latent = ensemble.guide.belief(batch, arm, "past").mean()
-    arms = map(decoded.arm, model.encoding.treatment.contrast)
+    arms = map(decoded.arm, sides)
     on, off = (Outcome(model.likelihood, *each.at(latent)).mean for each in arms)
     effects, turns = on - off, torch.arange(draws) % model.members
     shares = turns.bincount(minlength=model.members)[:, None, None] / draws

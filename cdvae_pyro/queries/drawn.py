@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from cdvae_pyro.models.decoder import Decoded, Outcome, Theta
 from cdvae_pyro.queries.handlers import Redraw, afresh, period_by_period, where_blank
 from cdvae_pyro.seeding import isolated
 from cdvae_pyro.terms import Batch, Records
+from cdvae_pyro.terms.contrasts import Setting
 
 #: A quantity's ``(draw, unit, time)`` draws, and perhaps the same without their noise.
 Values = list[Tensor]
@@ -44,7 +46,7 @@ class Drawn:
     #: The seed, the member and the chunk, which seed any further noise.
     key: tuple[int, ...]
     #: If this member serves by itself, gives each draw's share of the members' disagreement.
-    disagreement: Callable[[], Tensor] | None = None
+    disagreement: Callable[[list[Tensor]], Tensor] | None = None
 
     def run(self, *handlers: Messenger, fill: bool = False) -> Row:
         """Run the recorded rows under handlers; see :meth:`run_on`."""
@@ -58,30 +60,48 @@ class Drawn:
         """Run any rows under handlers. With ``fill``, the propensity draws the blank treatments."""
         model, fill = self.member.model, fill and bool((rows.assigned != rows.present).any())
         with ExitStack() as stack:
-            for handler in (*[Redraw(w=where_blank)] * fill, *handlers):
+            for handler in (*[Redraw(w=where_blank(rows.known))] * fill, *handlers):
                 stack.enter_context(handler)
             assignment = model.propensity if fill else as_recorded
             return model.row(rows, latent, self.theta, assignment, past)
 
-    def under(self, treatment: float) -> Outcome:
-        """The law of each outcome, had its row's treatment been this."""
-        return self.run(poutine.do(data={"w": torch.tensor(treatment)})).outcome
+    @cached_property
+    def natural(self) -> Tensor:
+        """The recorded treatments, with the propensity's draws for the blank ones."""
+        whole = bool((self.batch.assigned == self.batch.present).all())
+        return self.batch.treatment if whole else self.run(fill=True).batch.treatment
 
-    def effect(self) -> Tensor:
-        """The difference of expected outcomes between the two sides of the treatment's contrast."""
-        treated, untreated = map(self.under, self.member.model.encoding.treatment.contrast)
-        effect = treated.mean - untreated.mean
-        return effect if self.disagreement is None else effect + self.disagreement()
+    def doing(self, setting: Setting) -> Messenger:
+        """The intervention that gives each row this setting of its treatments."""
+        natural = self.batch.treatment if setting.fixed else self.natural
+        return poutine.do(data={"w": setting.of(self.member.model.encoding.treatment, natural)})
+
+    def under(self, setting: Setting) -> Outcome:
+        """The law of each outcome, had its row's treatments been set so."""
+        return self.run(self.doing(setting)).outcome
+
+    def effect(self, sides: tuple[Setting, Setting]) -> Tensor:
+        """The difference of expected outcomes between the two sides of a contrast."""
+        treated, untreated = map(self.under, sides)
+        effect, kind = treated.mean - untreated.mean, self.member.model.encoding.treatment
+        if self.disagreement is None:
+            return effect
+        return effect + self.disagreement([side.of(kind, self.batch.treatment) for side in sides])
 
     def replicates(self) -> Tensor:
         """Outcomes with their noise, from one stream, under the recorded treatments."""
         return self.run(Redraw(y=afresh)).batch.outcome
 
-    def outcomes(self, treatment: float | None = None) -> Values:
-        """Outcomes with their noise, under one treatment or else the recorded ones."""
-        setting = poutine.do(data={} if treatment is None else {"w": torch.tensor(treatment)})
+    def expectations(self, setting: Setting) -> Tensor:
+        """Outcomes without their noise."""
+        return self.under(setting).mean
+
+    def outcomes(self, setting: Setting) -> Values:
+        """Outcomes with their noise."""
         noise = Redraw(y=period_by_period(*self.key))
-        return with_means(self.run(noise, setting, fill=treatment is None))
+        if not setting.changed.any():
+            return with_means(self.run(noise, fill=True))
+        return with_means(self.run(noise, self.doing(setting)))
 
 
 #: Some units' positions, and for each member which draws are its own, and those draws.

@@ -31,10 +31,11 @@ class Policy(DoMessenger):
     """``do`` on a row's treatment, which ``choose`` decides once it has seen the covariates.
 
     ``known`` first replaces some columns of those, as pairs of their positions and their values.
+    ``choose`` also says which treatments it has ``changed`` from their natural values.
     """
 
     def __init__(
-        self, choose: Callable[[Tensor], Tensor], known: list[tuple[slice, Tensor]]
+        self, choose: Callable[[Tensor], tuple[Tensor, Tensor]], known: list[tuple[slice, Tensor]]
     ) -> None:
         super().__init__({})
         self.choose, self.known = choose, known
@@ -43,7 +44,7 @@ class Policy(DoMessenger):
         if msg["name"] == "x":
             for columns, values in self.known:
                 msg["value"][..., columns] = values
-            self.data["w"] = self.choose(msg["value"])
+            self.data["w"], self.changed = self.choose(msg["value"])
 
 
 def afresh(site: Any) -> Tensor:
@@ -51,9 +52,9 @@ def afresh(site: Any) -> Tensor:
     return site["fn"].sample()
 
 
-def where_blank(site: Any) -> Tensor:
-    """The recorded value, and a draw where the site is masked for want of one."""
-    return torch.where(site["mask"], site["value"], afresh(site))
+def where_blank(known: Tensor) -> Draw:
+    """The recorded value where it is ``known``, and elsewhere a draw."""
+    return lambda site: torch.where(known, site["value"], afresh(site))
 
 
 def period_by_period(*key: int) -> Draw:

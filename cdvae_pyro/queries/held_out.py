@@ -11,6 +11,7 @@ from cdvae_pyro.guides.amortised import Belief
 from cdvae_pyro.guides.messages import Evidence, InTurn, hermite_rule
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.models.decoder import Arm, Decoded
+from cdvae_pyro.models.treatment_law import TreatmentLaw
 from cdvae_pyro.terms import Batch
 
 
@@ -31,7 +32,9 @@ class HeldOut:
     @cached_property
     def decoded(self) -> Decoded:
         """The member's network on the batch."""
-        return self.member.model.decode(self.batch)
+        model = self.member.model
+        mean = self.propensity.basis_mean if model.decoder.follows else None
+        return model.decode(self.batch, mean=mean)
 
     @cached_property
     def past(self) -> Belief:
@@ -39,21 +42,9 @@ class HeldOut:
         return self.member.guide.belief(self.batch, self.decoded.observed, "past")
 
     @cached_property
-    def contrast(self) -> list[Arm]:
-        """The predictor under each side of the treatment's contrast, the treated one first."""
-        return list(map(self.decoded.arm, self.member.model.encoding.treatment.contrast))
-
-    @cached_property
-    def treated(self) -> Tensor:
-        """1 where a row is on the treated side of the contrast, ``(unit, time)``."""
-        return (self.batch.treatment == self.member.model.encoding.treatment.contrast[0]).float()
-
-    @cached_property
-    def propensity(self) -> Tensor:
-        """The probability of that side, given the history."""
-        model = self.member.model
-        treated = torch.tensor(model.encoding.treatment.contrast[0])
-        return model.propensity(self.batch).log_prob(treated).exp()
+    def propensity(self) -> TreatmentLaw:
+        """The distribution of each row's treatment, given its history."""
+        return self.member.model.propensity(self.batch)
 
     @cached_property
     def latent(self) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Joint draws of the parameters and of every unit's u: the source of all results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -13,8 +13,9 @@ from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
 from cdvae_pyro.queries.disagreement import disagreement
 from cdvae_pyro.queries.drawn import Drawn, Shares, by_row
 from cdvae_pyro.queries.held_out import HeldOut
-from cdvae_pyro.queries.support import CommonSupport
-from cdvae_pyro.terms import CHUNK_ROWS, Records
+from cdvae_pyro.queries.support import CommonSupport, Judge
+from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
+from cdvae_pyro.terms.contrasts import Setting
 
 #: About how many values, rows times draws, are computed at once.
 CHUNK_VALUES = 4_000_000
@@ -42,9 +43,19 @@ class Posterior:
         """Each member that draws come from, by itself."""
         return self.folds if self.samples is None else self.samples.views()
 
-    def supported(self, records: Records, units: np.ndarray | None = None) -> np.ndarray:
-        """Whether each arm occurs among rows like each of a panel's sorted ones, ``(row, arm)``."""
-        return self.support.by_row(records, self.ensemble.model.propensity, units)
+    def judge(self, batch: Batch) -> Judge:
+        """What the training data can speak for in these rows."""
+        return Judge(self.support, batch, self.ensemble.model.propensity)
+
+    @torch.no_grad()
+    def supported(self, records: Records, settings: Sequence[Setting]) -> np.ndarray:
+        """Whether all these settings occur among rows like each of a panel's sorted ones."""
+        result = torch.zeros(len(records.panel), dtype=torch.bool)
+        for chunk in records.chunks(CHUNK_ROWS):
+            batch, (rows, present) = records.batch(chunk), records.rows(chunk)
+            found = self.judge(batch).all(settings, batch.treatment_or_blank)
+            result[rows[present]] = found[present]
+        return result.numpy()
 
     def held_out(self, records: Records, units: np.ndarray | None = None) -> Iterator[HeldOut]:
         """Every unit, or those given, once. A lone member also serves the units it trained on."""

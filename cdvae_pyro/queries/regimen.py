@@ -14,22 +14,24 @@ from cdvae_pyro.arguments import check_whole
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms import Encoding, Records
+from cdvae_pyro.terms.contrasts import Setting, Shift, as_array, by_column, read_settings
+from cdvae_pyro.terms.treatment import Treatment
 
-#: From a frame with one row per simulated path to a treatment for each.
-Rule = Callable[[pd.DataFrame], ArrayLike]
-#: One sequence for all units, one for each unit, or a rule.
-Plan: TypeAlias = ArrayLike | pd.DataFrame | Mapping[Any, ArrayLike] | Rule
+#: From a frame with one row per simulated path to a treatment, or its probabilities, for each.
+Rule = Callable[[pd.DataFrame], Any]
+#: One sequence for all units, one for each unit, either of those for each treatment, or a rule.
+Plan: TypeAlias = ArrayLike | Shift | pd.DataFrame | Mapping[Any, Any] | Rule
 
 MOST_STEPS = 1000
 
 
 @dataclass(frozen=True)
 class Regimen:
-    """Everything that is fixed in advance for the periods after each unit's last row."""
+    """Everything that is fixed in advance for the periods of a plan."""
 
     horizon: int
-    #: Each a ``(unit, step)`` tensor or a rule.
-    plans: list[Tensor | Rule]
+    #: Each a ``(unit, step, column)`` setting or a rule.
+    plans: list[Setting | Rule]
     #: For some covariates, their value columns, ``(unit, step, column)``.
     covariates: dict[str, Tensor]
     #: For some of the link's further columns, by position, their values, ``(unit, step)``.
@@ -43,11 +45,16 @@ class Regimen:
         panel, encoding = records.panel, records.encoding
         if known is not None and not isinstance(known, Mapping):
             raise SettingError("known must map column names to values, as in {'price': [9, 9, 8]}.")
-        tables = {n: _by_unit(n, plan, panel) for n, plan in plans.items() if not callable(plan)}
+        kind = encoding.treatment
+        fixed = {n: _setting(n, p, kind, panel) for n, p in plans.items() if not callable(p)}
         given = {name: _by_unit(f"known[{name!r}]", v, panel) for name, v in (known or {}).items()}
-        horizon = _horizon([*tables.items(), *given.items()], horizon)
-        read: list[Tensor | Rule] = [
-            p if callable(p) else encoding.treatment.read(n, tables[n]) for n, p in plans.items()
+        tables = [*((name, setting.add[..., 0]) for name, setting in fixed.items()), *given.items()]
+        horizon = _horizon(tables, horizon)
+        shape = panel.n_units, horizon
+        given = {name: np.broadcast_to(table, shape) for name, table in given.items()}
+        read: list[Setting | Rule] = [
+            plan if callable(plan) else Setting(*(x.expand(*shape, -1) for x in fixed[name]))
+            for name, plan in plans.items()
         ]
 
         extra, roles = {}, encoding.outcome.link.columns
@@ -60,10 +67,18 @@ class Regimen:
 
 
 def situation(
-    encoding: Encoding, covariates: Tensor, units: pd.Index, step: int, **previous: np.ndarray
+    encoding: Encoding, units: pd.Index, step: int, covariates: Tensor, w: Tensor, y: Tensor
 ) -> pd.DataFrame:
-    """What a rule sees: one row per path, with its ``(path, column)`` covariates in their units."""
-    columns: dict[str, Any] = {"unit": units, "step": step, **previous}
+    """What a rule sees: for each path its covariates, and the treatments and outcome before."""
+    columns: dict[str, Any] = {"unit": units, "step": step}
+    for column, values in zip(encoding.treatment.columns, w.numpy().T, strict=True):
+        if column.labels and not column.bare:
+            labels = pd.Index(column.labels)
+            numbers = pd.to_numeric(labels, errors="coerce")
+            codes = np.nan_to_num(values, nan=-1).astype(int)
+            values = pd.Categorical.from_codes(codes, labels if numbers.hasnans else numbers)
+        columns[f"previous_{column.name if w.shape[1] > 1 else 'treatment'}"] = values
+    columns["previous_outcome"] = y.numpy()
     for covariate, span in encoding.spans():
         raw = covariate.raw(covariates[:, span]).numpy()
         if covariate.levels is None:
@@ -78,8 +93,18 @@ def situation(
     return pd.DataFrame(columns)
 
 
+def _setting(name: str, plan: Any, kind: Treatment, panel: Panel) -> Setting:
+    if not by_column(kind, plan):
+        if isinstance(plan, Mapping) and any(key in kind.names for key in plan):
+            return read_settings(kind, name, plan)  # which says what else it names
+        return read_settings(kind, name, _by_unit(name, plan, panel))
+    if any(callable(plan[key]) for key in plan):
+        raise SettingError(f"{name} must be one rule, which returns a mapping by treatment.")
+    return read_settings(kind, name, {k: _by_unit(f"{name}[{k!r}]", plan[k], panel) for k in plan})
+
+
 def _by_unit(name: str, values: Any, panel: Panel) -> np.ndarray:
-    """A sequence, or one for each unit, as ``(unit, step)`` in the order of ``panel.units``."""
+    """One value, a sequence, or ``(unit, step)`` values in the order of ``panel.units``."""
     try:
         if isinstance(values, pd.Series) and values.index.name == panel.columns.unit:
             values = values.to_frame()  # one step for each unit, not one sequence for all
@@ -96,25 +121,27 @@ def _by_unit(name: str, values: Any, panel: Panel) -> np.ndarray:
             if len(missing):
                 raise ValueError(f"it has no row for the unit {missing.tolist()[0]!r}")
             values = values.reindex(panel.units)
-        table = np.asarray(values)
+        table = as_array(values)
     except (ValueError, TypeError) as error:
         raise SettingError(
             f"{name} cannot be read as one sequence for each unit: {error}."
         ) from error
-    if table.ndim not in (1, 2) or (table.ndim == 2 and len(table) != panel.n_units):
+    if table.ndim > 2 or (table.ndim == 2 and len(table) != panel.n_units):
         raise SettingError(
             f"{name} must be a sequence, or one for each of the {panel.n_units:,} units, but has "
             f"the shape {table.shape}."
         )
-    return np.broadcast_to(table, (panel.n_units, table.shape[-1]))
+    return table
 
 
-def _horizon(tables: list[tuple[str, np.ndarray]], horizon: int | None) -> int:
-    lengths = {name: table.shape[1] for name, table in tables}
+def _horizon(tables: list[tuple[str, Any]], horizon: int | None) -> int:
+    lengths = {name: table.shape[-1] for name, table in tables if table.ndim}
     if horizon is not None:
         lengths["horizon"] = horizon
     if not lengths:
-        raise SettingError("A rule does not say how many periods to plan for. Pass horizon=.")
+        raise SettingError(
+            "A rule or a single value does not say how many periods to plan for. Pass horizon=."
+        )
     for name, length in lengths.items():
         check_whole(f"The number of steps in {name}", length, 1, MOST_STEPS)
     if len(set(lengths.values())) > 1:

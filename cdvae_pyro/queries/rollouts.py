@@ -4,25 +4,29 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyro
 import torch
-from pyro.distributions import Normal
+from pyro.distributions import Normal, TorchDistribution, Uniform
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cdvae_pyro.arguments import check_draws, check_size
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.models.cdvae import Row
 from cdvae_pyro.queries.drawn import Drawn, with_means
 from cdvae_pyro.queries.draws import Draws
-from cdvae_pyro.queries.handlers import Policy, Redraw, by_quantile
+from cdvae_pyro.queries.handlers import Draw, Policy, Redraw, by_quantile
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan, Regimen, Rule, situation
+from cdvae_pyro.queries.support import Judge
 from cdvae_pyro.seeding import isolated
 from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
+from cdvae_pyro.terms.contrasts import Setting, read_settings
 from cdvae_pyro.terms.covariates import carry_forward
 from cdvae_pyro.terms.history import History
 
@@ -34,7 +38,10 @@ LEAST_SUPPORT = 0.9
 
 @dataclass
 class Rollout:
-    """The periods after each unit's last row, under the plans, by name, that a user gave."""
+    """Each unit's coming periods, under the plans, by name, that a user gave.
+
+    They begin at its last row if that is today's, with no treatment or outcome yet, or else after.
+    """
 
     posterior: Posterior
     records: Records
@@ -58,17 +65,29 @@ class Rollout:
         outcomes = values[0].astype(np.float64) * scale.scale + scale.shift
         return self._result(name, outcomes, outcomes.cumsum(1), supported)
 
-    def effect(self, name: str) -> Draws:
-        """The expected outcome under the first plan minus that under the second."""
-        pairs, supported = self._simulate(COPIES)
-        pairs = pairs.astype(np.float64) * self.records.encoding.outcome.scale
+    def expectation(self, name: str) -> Draws:
+        """The expected outcome under the first plan, minus that under any second."""
+        (pairs, supported), scale = self._simulate(COPIES), self.records.encoding.outcome
+        pairs = pairs.astype(np.float64) * scale.scale + scale.shift * (len(self.plans) == 1)
         return self._result(name, _expectation(pairs), _expectation(pairs.cumsum(2)), supported)
 
     @cached_property
+    def _today(self) -> np.ndarray:
+        """Whether each unit's plan begins at its last row."""
+        panel = self.records.panel
+        last = panel.starts[1:] - 1
+        return np.isnan(panel.by_column[last]).all(1) & np.isnan(panel.outcome[last])
+
+    @cached_property
     def _times(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.records.panel.future_times(
-            self.regimen.horizon, self.records.encoding.calendar.step
-        )
+        panel, today = self.records.panel, self._today
+        times = panel.future_times(self.regimen.horizon, self.records.encoding.calendar.step)
+        last = panel.starts[1:][today] - 1
+        written = panel.frame[panel.columns.time].iloc[panel.order[last]].to_numpy()
+        for coming, now in zip(times, (written, panel.clock[last]), strict=True):
+            coming[today] = np.roll(coming[today], 1, 1)
+            coming[today, 0] = now
+        return times
 
     @cached_property
     def _last_outcome(self) -> Tensor:
@@ -100,57 +119,76 @@ class Rollout:
     def _pieces(self, copies: int) -> Iterator[tuple[slice, Drawn]]:
         """Each serving member's draws for a few units at a time, so that their paths stay few."""
         posterior, records = self.posterior, self.records
-        for only, chunk in posterior.split(records, True, 8_000_000 // self.draws):
+        groups = np.flatnonzero(self._today), np.flatnonzero(~self._today)
+        splits = (posterior.split(records, True, 8_000_000 // self.draws, own) for own in groups)
+        for only, chunk in chain(*splits):
             serving = len(posterior.members) if only is None else 1
             paths = len(chunk) * copies * math.ceil(self.draws / serving)
             for units in np.array_split(chunk, min(math.ceil(paths / CHUNK_ROWS), len(chunk))):
                 yield from posterior.drawn(records, units, "all", self.draws, self.seed, only)
 
-    def _run(self, drawn: Drawn, plan: Tensor | Rule, copies: int) -> tuple[Tensor, Tensor]:
+    def _run(self, drawn: Drawn, plan: Setting | Rule, copies: int) -> tuple[Tensor, Tensor]:
         """One plan's ``(draw, copy, unit, step)`` values, and the share of paths within support.
 
         Every random number follows from the step alone, so all plans meet the same futures.
         """
         model, encoding, draws = drawn.member.model, self.records.encoding, len(drawn.latent)
-        units, (history, row, latent) = np.tile(drawn.units, copies), self._start(drawn, copies)
-        previous = self._last_outcome[units, None].expand(draws, -1, -1)
+        units, today = np.tile(drawn.units, copies), bool(self._today[drawn.units[0]])
+        history, row, latent, treated = self._start(drawn, copies, today)
+        previous = treated, self._last_outcome[units, None].expand(draws, -1, -1)
         within, noise, values, shares = torch.tensor(True), by_quantile(mirrored=copies > 1), [], []
         with isolated(*drawn.key[:2]):
             weights = model.transition.draw_weights(draws)
         for step, clock in enumerate(self._times[1][units].T):
-            history, now = self._next(history, row.batch, units, step, clock)
-            choose = partial(self._treat, plan, units, step, row.batch, previous)
+            recorded = today and not step
+            history, now = self._next(history, row.batch, units, step, clock, recorded)
+            at = replace(drawn, theta=weights | {"layer": self._shocked(drawn, step)})
+            choose = partial(self._treat, plan, at, now, units, step, previous, noise)
             policy = Policy(choose, list(self._known(units, step, clock)))
-            at = replace(drawn, theta={"transition": weights, "layer": self._shocked(drawn, step)})
+            redrawn = Redraw(x=(lambda site: site["value"].clone()) if recorded else noise, y=noise)
             with isolated(*drawn.key, step), Redraw(u=noise):
-                latent = model.latent.after(latent)
-                row = at.run_on(now, latent, row, policy, Redraw(x=noise, y=noise), fill=False)
-            previous = encoding.outcome.shift + encoding.outcome.scale * row.batch.outcome.double()
+                latent = latent if recorded else model.latent.after(latent)
+                row = at.run_on(now, latent, row, policy, redrawn, fill=False)
+            scale = encoding.outcome
+            previous = row.batch.treatment, scale.shift + scale.scale * row.batch.outcome.double()
             values.append(row.outcome.mean if copies > 1 else torch.cat(with_means(row), 1))
-            received = row.batch.treatment[..., None] == torch.tensor(encoding.treatment.values)
-            arms = self.posterior.support.arms(row.batch, model.propensity)
-            within = within & (arms & received).any(-1)
+            judge = Judge(self.posterior.support, row.batch, model.propensity)
+            within = within & judge(row.batch.treatment, policy.changed)
             shares.append(within.view(draws * copies, -1).float().mean(0))
         return torch.cat(values, -1).unflatten(1, (-1, len(drawn.units))), torch.stack(shares, -1)
 
-    def _start(self, drawn: Drawn, copies: int) -> tuple[History, Row, Tensor]:
-        """Each unit's last history, row and u, as paths: ``(draw, copy × unit, 1, ...)``."""
-        own = torch.arange(len(drawn.units)).repeat(copies)
-        last = drawn.batch.present.sum(1)[own] - 1
+    def _start(self, drawn: Drawn, copies: int, today: bool) -> tuple[History, Row, Tensor, Tensor]:
+        """Each unit's last history, row and u, and the treatments before its plan, as paths.
+
+        Those are ``(draw, copy × unit, 1, ...)``.
+        """
+        own, batch = torch.arange(len(drawn.units)).repeat(copies), drawn.batch
+        last = batch.present.sum(1)[own] - 1
 
         def at_the_end(field: Tensor) -> Tensor:
             return field[own, last, None].expand(len(drawn.latent), -1, 1, *field.shape[2:])
 
         history = self.records.history(self.records.rows(drawn.units)[0]).map(at_the_end)
-        state = drawn.member.model.decoder.state_after(drawn.batch)
+        treated, past = batch.treatment_or_blank, batch
+        if today:
+            treated = torch.cat([torch.nan * treated[:, :1], treated[:, :-1]], 1)
+            past = replace(batch, present=pad(batch.present[:, 1:], (0, 1)))
+        state = drawn.member.model.decoder.state_after(past)
         state = None if state is None else state[own.repeat(len(drawn.latent))]
         latent = drawn.latent[:, own, last.clamp(max=drawn.latent.shape[2] - 1), None]
-        return history, Row(drawn.batch.map(at_the_end), None, state), latent  # type: ignore[arg-type]
+        row = Row(batch.map(at_the_end), None, state)  # type: ignore[arg-type]
+        return history, row, latent, at_the_end(treated)
 
     def _next(
-        self, history: History, row: Batch, units: np.ndarray, step: int, clock: np.ndarray
+        self,
+        history: History,
+        row: Batch,
+        units: np.ndarray,
+        step: int,
+        clock: np.ndarray,
+        stay: bool,
     ) -> tuple[History, Batch]:
-        """Move on from a finished row, to one whose sites are still to be drawn."""
+        """Move on from a finished row, or ``stay`` at today's, to one whose sites are to be drawn."""
         encoding, extra, unset = self.records.encoding, row.extra.clone(), 0 * row.spread
         period, trend = (
             when(clock)[:, None].expand_as(unset)
@@ -160,8 +198,10 @@ class Rollout:
             extra[..., column] = planned[units, step, None]
         if encoding.outcome.link.exponential:  # for at most the training panel's span again
             trend = trend.clamp(-3, 3)
-        history = encoding.advance(history, row, torch.ones(1), trend, self._held)
-        return history, encoding.batch(history, unset, unset, extra, period, row.present)
+        history = (
+            history if stay else encoding.advance(history, row, torch.ones(1), trend, self._held)
+        )
+        return history, encoding.batch(history, row.treatment, unset, extra, period, row.present)
 
     def _shocked(self, drawn: Drawn, step: int) -> Tensor:
         """The last layer with a future period's own shock, which all units share."""
@@ -184,23 +224,40 @@ class Rollout:
                 yield span, torch.from_numpy(covariate.standardise(clock))[:, None].float()
 
     def _treat(
-        self, plan: Tensor | Rule, units: np.ndarray, step: int, past: Batch, y: Tensor, x: Tensor
-    ) -> Tensor:
-        if isinstance(plan, Tensor):
-            return plan[units, step, None].expand_as(y)
-        encoding = self.records.encoding
-        frame = situation(
-            encoding,
-            x.flatten(0, 2),
-            self.records.panel.units.take(np.tile(units, len(x))),
-            step + 1,
-            previous_treatment=past.treatment.where(past.assigned, torch.nan).flatten().numpy(),
-            previous_outcome=y.flatten().numpy(),
-        )
-        chosen = encoding.treatment.read("A rule's answer", plan(frame))
-        if chosen.shape not in ((), (len(frame),)):
-            raise SettingError("A rule must return one treatment for each row of its frame.")
-        return chosen.expand(len(frame)).reshape(y.shape)
+        self,
+        plan: Setting | Rule,
+        drawn: Drawn,
+        now: Batch,
+        units: np.ndarray,
+        step: int,
+        previous: tuple[Tensor, Tensor],
+        noise: Draw,
+        x: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The paths' treatments once their covariates are drawn, and which the plan changed."""
+        encoding, (w, y) = self.records.encoding, previous
+        kind, shape = encoding.treatment, (*y.shape, len(encoding.treatment.columns))
+
+        def sample(name: str, law: TorchDistribution, stream: int) -> Tensor:
+            with isolated(*drawn.key, step, stream), Redraw(**{name: noise}):
+                return pyro.sample(name, law)
+
+        if isinstance(plan, Setting):
+            setting = Setting(*(values[units, step, None].expand(shape) for values in plan))
+        else:
+            ids = self.records.panel.units.take(np.tile(units, len(x)))
+            seen = x.flatten(0, 2), kind.split(w).flatten(0, 2), y.flatten()
+            coins = sample("coins", Uniform(torch.zeros(shape), 1, False), 0).flatten(0, 2).T
+            answer = plan(situation(encoding, ids, step + 1, *seen))
+            setting = read_settings(kind, "A rule's answer", answer, coins.numpy())
+            if setting.add.shape[:-1] not in ((), (len(ids),)):
+                raise SettingError("A rule must return one treatment for each row of its frame.")
+            setting = Setting(*(x.expand(len(ids), -1).reshape(shape) for x in setting))
+        if not setting.fixed:
+            w = sample(
+                "natural", drawn.member.model.propensity(encoding.with_covariates(now, x)), 1
+            )
+        return setting.of(kind, w), setting.changed
 
     def _result(
         self, name: str, values: np.ndarray, totals: np.ndarray, supported: np.ndarray

@@ -1,8 +1,11 @@
 """Which rows the training data can speak for: those among whose like each arm occurs."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -11,10 +14,11 @@ from scipy.special import pdtr
 from torch import Tensor
 
 from cdvae_pyro.models.assignment import Propensity
+from cdvae_pyro.models.treatment_law import TreatmentLaw
 from cdvae_pyro.terms import CHUNK_ROWS, Batch, Covariates, Encoding, OutcomeLags, Records
+from cdvae_pyro.terms.contrasts import Setting
 from cdvae_pyro.terms.covariates import SMALLEST_INDICATOR_SCALE
 from cdvae_pyro.terms.terms import NormalScores, Trend
-from cdvae_pyro.terms.treatment import arms
 
 #: Where a tail may be cut, in standard deviations or log odds. No cut is then a row's own value.
 CUTS = np.linspace(-8, 8, 513)
@@ -39,12 +43,13 @@ class CommonSupport:
 
     A region is all of those rows, one period's, or a tail of the propensity, a covariate, the
     previous outcome or time. It is defined by a row's history, never its treatment or outcome.
+    With several treatments, an arm is a cell: one combination of theirs.
     """
 
     #: Whether the arm occurs in that period after that previous arm, the last of which is unknown.
     #: Periods that training never saw are like the latest.
     occurs: Tensor  # (period + 1, previous, arm)
-    #: The columns whose tails may be cut off, after each arm's log odds: each a sum of inputs. The
+    #: The columns whose tails may be cut off, after the arm's own log odds: each a sum of inputs. The
     #: sum of a category's indicators is lowest at its first level, which has none of its own.
     columns: tuple[tuple[int, ...], ...]
     cuts: Tensor  # (previous, 2, arm, column)
@@ -54,6 +59,8 @@ class CommonSupport:
     #: Whether rows with no earlier outcome can be adjusted. They cannot where the outcome is so
     #: persistent that nearly all of what sets it, and perhaps the treatment, is then unseen.
     adjusts_first: bool
+    #: For each dose, how far below and above the propensity's centre it occurs, in its spreads.
+    surprises: tuple[tuple[float, float], ...]
 
     @classmethod
     @torch.no_grad()
@@ -64,46 +71,39 @@ class CommonSupport:
         watched = at(Covariates, NormalScores, Trend) + at(OutcomeLags, column=0)
         spans = [range(span.start, span.stop) for c, span in encoding.spans() if c.width > 1]
         sums = [tuple(i for j in span for i in at(Covariates, column=j)) for span in spans]
-        columns, width = (*((i,) for i in watched), *sums), size + len(watched) + len(sums)
-        # For each arm: the rows not yet set aside, without it and with it, between any two cuts.
-        counts = np.zeros((size, 2, size + 1, width, len(CUTS) + 1), int)
+        columns, kind, seen, errors = (*((i,) for i in watched), *sums), encoding.treatment, [], []
         for units in records.chunks(CHUNK_ROWS, records.sample()):
             batch = records.batch(units)
+            law, complete = _law(batch, propensity), batch.observed
             extremes.append(torch.stack(batch.inputs[batch.present].aminmax(dim=0)))
-            codes = batch.previous_treatment, encoding.treatment.code(batch.treatment)
+            values = torch.cat([_log_odds(law), _sums(batch, columns)], -1)[complete].nan_to_num()
+            bins = ((values - CUTS[0]) / (CUTS[1] - CUTS[0]) + 1).clamp(0, len(CUTS)).short()
             found = (
-                _values(batch, propensity, columns, [True] * width),
-                *map(_arm, codes),
+                kind.coded_cell(batch.previous_treatment),
+                kind.cell(batch.treatment),
                 batch.period,
             )
-            values, previous, received, period = (x[batch.observed].numpy() for x in found)
-            bins = ((values - CUTS[0]) / (CUTS[1] - CUTS[0]) + 1).clip(0, len(CUTS)).astype(int)
-            cells = (previous[:, None] * width + np.arange(width)) * (len(CUTS) + 1)
-            for arm, has in np.ndindex(size, 2):
-                own = (cells + bins)[occurs[period, previous, arm] & ((received == arm) == has)]
-                table = counts[arm, has]
-                table += np.bincount(own.ravel(), None, table.size).reshape(table.shape)
-        cuts = np.stack([_lowest(counts), -_lowest(counts[..., ::-1])], 1)
+            seen.append([bins, *(x[complete] for x in found)])
+            found = law.surprises(batch.treatment)
+            errors.append([z[complete & dose.given(own)] for dose, own, z, _ in found])
+        bins, previous, received, period = (torch.cat(x).numpy() for x in zip(*seen, strict=True))
+        shape, cuts = (2, size + 1, 1 + len(columns), len(CUTS) + 1), []
+        for arm in range(size):
+            # The rows not yet set aside, without the arm and with it, between any two cuts.
+            rows, own = occurs[period, previous, arm], [arm, *range(size, size + len(columns))]
+            cells = ((received == arm) * (size + 1) + previous)[rows, None] * len(own)
+            cells = (cells + np.arange(len(own))) * shape[-1] + bins[rows][:, own]
+            counts = np.bincount(cells.ravel(), None, math.prod(shape)).reshape(shape)
+            cuts.append(np.stack([_lowest(counts), -_lowest(counts[..., ::-1])], 1))
         return cls(
             torch.from_numpy(occurs),
             columns,
-            torch.tensor(cuts).float(),
+            torch.tensor(np.stack(cuts, 2)).float(),
             _reach(torch.cat(extremes), encoding),
             # A hurdle's rows have no earlier amount for as long as they are zero.
             scale.link.hurdle or scale.first_spread <= WORST_FIRST_SPREAD * scale.spread,
+            tuple(_extent(torch.cat(own)) for own in zip(*errors, strict=True)),
         )
-
-    def arms(self, batch: Batch, propensity: Propensity) -> Tensor:
-        """Whether each arm occurs among rows like each of these, ``(..., unit, time, arm)``."""
-        previous, adjusted = _arm(batch.previous_treatment), ~batch.first | self.adjusts_first
-        bounded = (self.reach[1] < 1e30).nonzero()[:, 0]
-        near = ((x := batch.read(bounded)) == x.clamp(*self.reach[:, bounded])).all(-1)
-        found = self.occurs[batch.period, previous] & (near & adjusted)[..., None]
-        if not (cut := self.cuts.isfinite().flatten(0, 2).any(0)).any():
-            return found
-        values = _values(batch, propensity, self.columns, cut.tolist())[..., None, :]
-        low, high = self.cuts[..., cut][previous].unbind(-3)
-        return found & ((values >= low) & (values <= high)).all(-1)
 
     def outcomes(self, encoding: Encoding) -> tuple[float, float]:
         """Linked outcomes just beyond the reach, where simulated ones stop as they feed back."""
@@ -114,36 +114,81 @@ class CommonSupport:
         low, high = (inputs.centre[lag] + inputs.scale[lag] * beyond).tolist()
         return low, high
 
-    @torch.no_grad()
-    def by_row(
-        self, records: Records, propensity: Propensity, units: np.ndarray | None
-    ) -> np.ndarray:
-        """:meth:`arms` for a panel's sorted rows, ``(row, arm)``; False outside any ``units``."""
-        result = torch.zeros(len(records.panel), self.occurs.shape[-1], dtype=torch.bool)
-        for chunk in records.chunks(CHUNK_ROWS, units):
-            batch, (rows, present) = records.batch(chunk), records.rows(chunk)
-            result[rows[present]] = self.arms(batch, propensity)[present]
-        return result.numpy()
+
+@dataclass(frozen=True)
+class Judge:
+    """Says of any treatments whether they occur among rows like each of a batch's."""
+
+    support: CommonSupport
+    batch: Batch
+    propensity: Propensity
+
+    def all(self, settings: Sequence[Setting], natural: Tensor) -> Tensor:
+        """Whether every setting of these treatments does, ``(..., unit, time)``."""
+        kind = self.propensity.treatment
+        return reduce(torch.logical_and, (self(s.of(kind, natural), s.changed) for s in settings))
+
+    def __call__(self, treatment: Tensor, changed: Tensor) -> Tensor:
+        """A blank may be any treatment. A dose is judged only where it is ``changed``."""
+        kind, blank = self.propensity.treatment, treatment.isnan()
+        treatment, blank = treatment.where(~blank, kind.typical), kind.split(blank)
+        found = self._arms
+        for i, (column, own) in enumerate(
+            zip(kind.columns, kind.split(treatment).unbind(-1), strict=True)
+        ):
+            found = found & ((column.arm(own)[..., None] == kind.cells[:, i]) | blank[..., i, None])
+        found = found.any(-1)
+        if kind.doses and changed[..., list(kind.doses)].any():
+            doses = zip(
+                kind.doses, self._law.surprises(treatment), self.support.surprises, strict=True
+            )
+            for i, (dose, own, z, _), (low, high) in doses:
+                judged = changed[..., i] & ~blank[..., i] & dose.given(own)
+                found = found & (~judged | (dose.occurs(own) & (z >= low) & (z <= high)))
+        return found
+
+    @cached_property
+    def _law(self) -> TreatmentLaw:
+        return _law(self.batch, self.propensity)
+
+    @cached_property
+    def _arms(self) -> Tensor:
+        """Whether each arm occurs, ``(..., unit, time, arm)``."""
+        support, batch = self.support, self.batch
+        previous = self.propensity.treatment.coded_cell(batch.previous_treatment)
+        bounded = (support.reach[1] < 1e30).nonzero()[:, 0]
+        near = ((x := batch.read(bounded)) == x.clamp(*support.reach[:, bounded])).all(-1)
+        adjusted = ~batch.first | support.adjusts_first
+        found = support.occurs[batch.period, previous] & (near & adjusted)[..., None]
+        for k in support.cuts.isfinite().flatten(0, 2).any(0).nonzero()[:, 0].tolist():
+            values = _sums(batch, support.columns[k - 1 : k]) if k else _log_odds(self._law)
+            low, high = support.cuts[..., k][previous].unbind(-2)
+            found = found & (values >= low) & (values <= high)
+        return found
 
 
-def _arm(code: Tensor) -> Tensor:
-    """The index of each coded treatment's arm, which for a blank is the number of arms."""
-    member = arms(code)
-    return member.shape[-1] - (member * torch.arange(member.shape[-1], 0, -1)).sum(-1)
+def _law(batch: Batch, propensity: Propensity) -> TreatmentLaw:
+    """The members' mean propensity, unless rows are draws."""
+    each = propensity.predictor(batch)
+    return TreatmentLaw(propensity.treatment, each if batch.present.dim() > 2 else each.mean(0))
 
 
-def _values(batch: Batch, propensity: Propensity, columns: tuple, wanted: list[bool]) -> Tensor:
-    """The wanted log odds and columns. The first are the members' mean, unless rows are draws."""
-    size = len(propensity.treatment.values)
-    found: list[Tensor] = []
-    if any(wanted[:size]):
-        each = propensity.predictor(batch)
-        log_odds = propensity.treatment.log_odds(each if batch.present.dim() > 2 else each.mean(0))
-        found += compress(log_odds.unbind(-1), wanted)
-    found += [
-        batch.inputs[..., list(column)].sum(-1) for column in compress(columns, wanted[size:])
-    ]
-    return torch.stack(found, -1)
+def _log_odds(law: TreatmentLaw) -> Tensor:
+    """Each arm's against all others, ``(..., arm)``."""
+    chances = law.log_chances.double()
+    return (chances - (-chances.expm1()).clamp(min=1e-30).log()).float().movedim(0, -1)
+
+
+def _sums(batch: Batch, columns: tuple[tuple[int, ...], ...]) -> Tensor:
+    sums = [reduce(torch.add, (batch.inputs[..., i] for i in column)) for column in columns]
+    return torch.stack(sums, -1) if sums else batch.inputs[..., :0]
+
+
+def _extent(errors: Tensor) -> tuple[float, float]:
+    """The range beyond which there are as few errors as :func:`lacks` takes for none."""
+    share = 0.1 / math.sqrt(len(errors) + 1)
+    low, high = np.quantile(errors.numpy(), [share, 1 - share]) if len(errors) else (0, 0)
+    return math.floor(8 * low) / 8, math.ceil(8 * high) / 8
 
 
 def _reach(values: Tensor, encoding: Encoding) -> Tensor:
@@ -162,7 +207,7 @@ def _reach(values: Tensor, encoding: Encoding) -> Tensor:
 def _counts(records: Records) -> np.ndarray:
     """The number of complete rows, ``(period, previous, arm)``."""
     panel, kind, complete = records.panel, records.encoding.treatment, records.panel.complete
-    arm, size = _arm(kind.code(records.treatment)).numpy(), len(kind.values)
+    arm, size = kind.coded_cell(kind.code(records.treatment)).numpy(), len(kind.cells)
     previous, shape = np.roll(arm, 1), (records.encoding.calendar.periods + 1, size + 1, size)
     previous[panel.starts[:-1]] = size
     cells = [x[complete] for x in (records.period.numpy(), previous, arm)]
@@ -187,9 +232,9 @@ def _occurs(counts: np.ndarray) -> np.ndarray:
 
 
 def _lowest(counts: np.ndarray) -> np.ndarray:
-    """The highest cut below which an arm is lacking, ``(previous, arm, column)``."""
-    rows, count = counts.sum(1).cumsum(-1), counts[:, 1].cumsum(-1)
+    """The highest cut below which an arm is lacking, ``(previous, column)``."""
+    rows, count = counts.sum(0).cumsum(-1), counts[1].cumsum(-1)
     # Any confounder thins an arm out in its tails, so they are held to a fifth of its usual rate.
     tails = count, rows, rows * (count[..., -1:] / rows[..., -1:].clip(min=1)) / 5
-    lacking = lacks(*tails) | lacks(*(x.sum(1, keepdims=True) for x in tails))
-    return np.where(lacking[..., :-1], CUTS, -np.inf).max(-1).swapaxes(0, 1)
+    lacking = lacks(*tails) | lacks(*(x.sum(0, keepdims=True) for x in tails))
+    return np.where(lacking[..., :-1], CUTS, -np.inf).max(-1)

@@ -32,15 +32,15 @@ def upgraded(contents: Tree) -> Tree:
         if found := NAMED[key].get(settings.get(key)):
             parts[key] = {"name": found[0], "attributes": found[1], "own": False}
     features, arms = old["features"], [0, 2, 1]  # The unknown previous treatment now comes last.
-    cuts = torch.tensor([-torch.inf, torch.inf])[:, None, None].repeat(3, 1, 2, 2)
-    cuts[:, 0, [0, 1], [0, 1]] = support["least"][arms]
+    cuts = torch.tensor([-torch.inf, torch.inf])[:, None, None].repeat(3, 1, 2, 1)
+    cuts[:, 0, :, 0] = support["least"][arms]
     return {
         "estimator": estimator["kind"],
         "settings": settings,
         "parts": parts,
         "encoding": {
             "columns": old["columns"],
-            "treatment": {"labels": old["arms"], "centre": [old["treated_share"]]},
+            "treatment": _treatment(old),
             "covariates": old["covariates"],
             "calendar": old["calendar"] | {"tolerance": 0.11},
             "outcome": {{"support": "kind"}.get(k, k): v for k, v in old["outcome"].items()}
@@ -48,13 +48,9 @@ def upgraded(contents: Tree) -> Tree:
             "inputs": _inputs(features),
         },
         "architecture": _architecture(old, settings),
-        "transition": values["dynamics"]
-        | {
-            "reads": _where(features, *set(features["families"]) - {"position"}),
-            "interacting": _where(features, "constant", "covariates"),
-        },
+        "transition": _transition(values["dynamics"], old),
         "support": {key: support[key] for key in ("reach", "adjusts_first")}
-        | {"occurs": support["occurs"][:, arms], "columns": (), "cuts": cuts},
+        | {"occurs": support["occurs"][:, arms], "columns": (), "cuts": cuts, "surprises": ()},
         **{key: values[key] for key in ("run", "history", "roots")},
         "parameters": _state(ensembles["ensemble"]["state"]),
         "samples": _state(ensembles["samples"]["state"]) if "samples" in ensembles else None,
@@ -77,6 +73,46 @@ def _plain(node: Any, setting: bool = False) -> Any:
 
 def _where(features: Tree, *families: str) -> list[int]:
     return [i for i, family in enumerate(features["families"]) if family in families]
+
+
+def _treatment(old: Tree) -> Tree:
+    column = {
+        "name": old["columns"]["treatment"],
+        "labels": old["arms"],
+        "bare": True,
+        "dose": None,
+    }
+    share = old["treated_share"]
+    return {
+        "columns": [column],
+        "terms": [[(0, 1)]],
+        "centre": [share],
+        "shares": [1 - share, share],
+    }
+
+
+def _transition(old: Tree, encoding: Tree) -> Tree:
+    """One linear regression of all covariates, on the same terms."""
+    features, size = encoding["features"], len(encoding["features"]["names"])
+    lines = [
+        [[i]] for i in [*_where(features, *set(features["families"]) - {"position"}), size + 1]
+    ]
+    products = [[[size], [i]] for i in _where(features, "constant", "covariates")]
+    regression = {
+        "signals": [size + 4 + i for i in range(len(old["columns"]))],
+        "anchored": True,
+        "terms": lines + products,
+        "weights": old["weights"],
+        "root": old["weight_root"],
+        "spread": old["weights"][:, :0],
+    }
+    levels = {"values": (), "whole": True, "nonnegative": False}
+    motions = [
+        {"link": "linear"} | (domain or levels) if covariate["varies"] else None
+        for covariate, domain in zip(encoding["covariates"], old["domains"], strict=True)
+    ]
+    noise = {"factors": old["noise_root"], "own": torch.zeros(0)}
+    return {"motions": motions, "regressions": [regression] * any(motions), **noise}
 
 
 def _inputs(old: Tree) -> Tree:
@@ -125,9 +161,10 @@ def _architecture(old: Tree, settings: Tree) -> Tree:
         decoder = {"type": "Network", "hidden": layers, "bumps": bumps, "noise_range": 1.5}
         decoder |= {"latent_dim": settings["latent_dim"], "centre": [old["treated_share"]]}
         decoder |= {"stretching": (), "steady": (), "following": (), "effect_bound": torch.inf}
-        decoder |= {"effect_start": 1}
+        decoder |= {"effect_start": 1, "effects": [[0]], "free": 1}
     propensity = {"hidden": hidden([*range(len(names))], 12), "calendar_gain": 2, "staying_gain": 8}
     propensity["bumps"] = {"reads": (), "knots": (), "width": 1, "height": 1}
+    propensity["noise_range"] = 0
     encoder = {"encoder_reads": latest, "encoder_bound": 5}
     return {"decoder": decoder, "propensity": propensity, **encoder, "cross_fitted": False}
 
@@ -164,6 +201,8 @@ def _state(old: Tree) -> Tree:
     if (skip := state.get("model.decoder.skip.weight")) is not None:
         state["model.decoder.stretch.weight"] = skip.new_zeros(len(skip), 0, 6)
         state["model.decoder.steady.weight"] = skip[:, :0, :2]
+    else:
+        state["model.decoder.further.weight"] = state["model.decoder.effect.weight"][:, :1, :0]
     state["model.propensity.curves.weight"] = state["model.propensity.skip.weight"][:, :0]
     state["model.propensity.staying"] = state["model.propensity.staying"][..., None]
     return state | (

@@ -22,28 +22,34 @@ class Batch:
         The standardised history h_t.
     covariates : ``(unit, time, column)``
     treatment, outcome
-        x_t, w_t and y_t, in the model's units.
+        x_t, w_t and y_t, in the model's units. Several treatments have a last dimension.
+    known
+        Shaped like ``treatment``: where that is not blank.
     extra : ``(unit, time, column)``
         The further columns that the likelihood's link reads.
+    previous
+        Under a relative link the latest outcome, and otherwise 1.
     anchor, spread
         A first guess of η, from the previous outcome and ``extra``, and its typical error.
     period, trend
         The index of the calendar period, and calendar time.
     elapsed
         Typical steps since the unit's previous row.
-    previous_treatment : ``(unit, time, basis)``
+    previous_treatment : ``(unit, time, code)``
         As :meth:`Treatment.code` gives it; 0 also if there is no earlier row.
     first
         Whether the unit has no earlier recorded outcome.
     present, assigned, recorded, observed
-        Whether the row exists; has a treatment; has an outcome; has both.
+        Whether the row exists; has its treatments; has an outcome; has both.
     """
 
     inputs: Tensor
     covariates: Tensor
     treatment: Tensor
+    known: Tensor
     outcome: Tensor
     extra: Tensor
+    previous: Tensor
     anchor: Tensor
     spread: Tensor
     period: Tensor
@@ -60,6 +66,11 @@ class Batch:
     def shape(self) -> torch.Size:
         """The number of units and of periods."""
         return self.present.shape[-2:]
+
+    @property
+    def treatment_or_blank(self) -> Tensor:
+        """The treatments, with NaN for a blank."""
+        return self.treatment.where(self.known, torch.nan)
 
     def read(self, positions: Tensor | tuple[int, ...]) -> Tensor:
         """The inputs at these positions, which increase, ``(..., unit, time, position)``."""

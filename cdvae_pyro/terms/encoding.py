@@ -42,8 +42,8 @@ class Encoding:
 
     def previous_treatment(self) -> list[int]:
         """Where the previous treatment stands among the inputs."""
-        basis = range(len(self.treatment.centre))
-        return [at for i in basis for at in self.inputs.positions(TreatmentLags, column=i)]
+        codes = range(len(self.treatment.coded))
+        return [at for i in codes for at in self.inputs.positions(TreatmentLags, column=i)]
 
     def batch(
         self,
@@ -57,13 +57,16 @@ class Encoding:
         """Assemble a batch from histories and what then happened; NaN marks a blank."""
         scale, first = self.outcome, history.seen == 0
         guess = scale.level + scale.persistence * history.outcomes[..., 0]
-        assigned, recorded = present & ~treatment.isnan(), present & ~outcome.isnan()
+        known, recorded = ~treatment.isnan(), present & ~outcome.isnan()
+        assigned = present & self.treatment.split(known).all(-1)
         return Batch(
             inputs=self.inputs(history),
             covariates=history.covariates,
-            treatment=treatment.nan_to_num(0.0),
+            treatment=treatment.where(known, self.treatment.typical),
+            known=known,
             outcome=outcome.nan_to_num(1.0),  # Every link admits 1.
             extra=extra,
+            previous=(history.outcomes[..., 0] * scale.link.relative).exp(),
             anchor=torch.where(first, scale.first_level, guess) + scale.link.offset(extra),
             spread=torch.where(first, scale.first_spread, scale.spread),
             period=period,
@@ -97,7 +100,7 @@ class Encoding:
         Its linked outcome goes no further beyond the range ``held`` than the one before did, or a
         path could feed on itself without end.
         """
-        code = self.treatment.code(row.treatment) * row.assigned[..., None]
+        code = self.treatment.code(row.treatment_or_blank)
         signal = torch.where(row.recorded, self.outcome.signal(row.outcome, row.extra), torch.nan)
         before = history.outcomes[..., 0]
         bounded = signal.clamp(before.clamp(max=held[0]), before.clamp(min=held[1]))

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cdvae_pyro.terms.treatment import arms
-
 
 @dataclass(frozen=True)
 class Memory:
@@ -36,13 +34,13 @@ class History:
     #: Earlier values of the covariates' leading components, latest first.
     components: Tensor  # (..., component, row)
     #: Earlier treatments, latest first, as :meth:`Treatment.code` gives them.
-    treatments: Tensor  # (..., basis, row)
+    treatments: Tensor  # (..., code, row)
     #: The latest recorded linked outcomes. The first stands in for those before it.
     outcomes: Tensor  # (..., lag)
     #: For as many rows back, 1 for a hurdle's zero, −1 for any other outcome, and 0 for none. All
     #: other fields skip those zeros as they do blanks.
     zeros: Tensor  # (..., lag)
-    #: The number of earlier outcomes in each arm, then their sums.
+    #: The number of earlier outcomes under no code above 0 and under each code, then their sums.
     arm_totals: Tensor  # (..., 2 * arm)
     #: The number of steps between outcomes under the same treatment, and the sum of their sizes.
     steps: Tensor  # (..., 2)
@@ -142,10 +140,11 @@ def _before(values: Tensor) -> Tensor:
 
 
 def _step(code: Tensor, earlier: Tensor, signal: Tensor, outcomes: Tensor, seen: Tensor) -> Tensor:
-    counted = (code == earlier[..., 0]).all(-1) & (seen > 0) & signal.isfinite()
+    counted = (code.sign() == earlier[..., 0].sign()).all(-1) & (seen > 0) & signal.isfinite()
     return torch.stack([counted, (signal - outcomes[..., 0]).abs().where(counted, 0)], -1)
 
 
 def _arm_totals(code: Tensor, signal: Tensor) -> Tensor:
-    counted = arms(code) & signal.isfinite()[..., None]
+    arms = torch.cat([(code < 0).all(-1, keepdim=True), code > 0], -1)
+    counted = arms & signal.isfinite()[..., None]
     return torch.cat([counted.to(signal.dtype), torch.where(counted, signal[..., None], 0)], -1)

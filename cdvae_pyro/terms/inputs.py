@@ -53,10 +53,14 @@ class Inputs:
         columns: Tensor,
         units: np.ndarray,
         longest: int,
+        codes: int,
         lags: int,
         further: list[t.AnyTerm],
     ) -> Inputs:
-        """Choose the terms from a sample of ``(row, column)`` covariates and their rows' units."""
+        """Choose the terms from a sample of ``(row, column)`` covariates and their rows' units.
+
+        Treatments with many ``codes`` are remembered for fewer rows.
+        """
         flags = [c.varies and i < c.width for c in covariates for i in range(len(c.labels))]
         changing = [i for i, flag in enumerate(flags) if flag]
         projection = torch.eye(len(flags))[:, changing]
@@ -73,7 +77,7 @@ class Inputs:
             terms.append(t.Components(projection))
             terms += [t.CovariateLags(tuple(changing))] * (len(changing) <= MANY_COLUMNS)
         memory, unset = (
-            Memory(min(max(longest - 1, 1), MEMORY), max(lags, 1), projection),
+            Memory(max(min(longest - 1, MEMORY, 2 * MEMORY // codes), 1), max(lags, 1), projection),
             torch.empty(0),
         )
         basis = lag_basis(memory.rows)
@@ -109,6 +113,7 @@ class Inputs:
         ]
         curved = [at for i, at in enumerate(every.positions(t.Covariates)) if i not in skewed]
         curved += every.positions(t.NormalScores, t.Components) + lag
+        curved += every.positions(t.TreatmentLags)[: history.treatments.shape[-2]]
         continuous = tuple(
             int(varies[:at].sum())
             for at in curved

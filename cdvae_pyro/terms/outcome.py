@@ -58,7 +58,7 @@ class OutcomeScale:
     #: The typical error of each guess.
     spread: float
     first_spread: float
-    #: If training had spikes, a range that holds the other outcomes, and to which lags are held.
+    #: A range to which lags are held, if training had spikes or the link is relative.
     lag_range: tuple[float, float] | None
     #: The log odds of an outcome above 0, if the link has a hurdle.
     log_odds: float
@@ -110,6 +110,8 @@ class OutcomeScale:
         log_odds = math.log(max(np.sum(outcome > 0), 0.5) / max(np.sum(outcome <= 0), 0.5))
         if link is LINKS["binary"]:
             return cls.binary(log_odds)
+        if link.relative:
+            return cls._relative(panel, link)
 
         spikes = np.empty(0, int) if link.compression else find_spikes(panel)
         signal = (link(torch.tensor(panel.outcome)) - link.offset(extra)).numpy()
@@ -145,20 +147,43 @@ class OutcomeScale:
             link.name, *units, *guesses, held if len(spikes) else None, log_odds * link.hurdle
         )
 
+    @classmethod
+    def _relative(cls, panel: Panel, link: Link) -> Self:
+        seen = ~np.isnan(panel.outcome)
+        outcome, logs = panel.outcome[seen], np.log(panel.outcome[panel.outcome > 0])
+        outcome, logs = outcome / (size := math.exp(logs.mean())), logs - logs.mean()
+        follows = np.diff(panel.unit_of_row[seen], prepend=-1) == 0
+        pairs = np.flatnonzero(follows & (np.roll(outcome, 1) > 0))
+        if len(pairs) < 2:
+            raise PanelError(
+                f"Growth is from one outcome to the next, but hardly any {panel.columns.outcome!r} "
+                "follows one above 0. Try likelihood='lognormal' or 'hurdle_lognormal'."
+            )
+        ratios, first = outcome[pairs] / outcome[pairs - 1], outcome[~follows]
+        spread = max(_typical_size(ratios), 1e-4)
+        guesses = float(ratios.mean()), 0.0, float(first.mean()), spread, max(float(first.std()), spread)
+        return cls(link.name, 0.0, size, *guesses, (float(math.floor(logs.min())), math.inf), 0.0)
+
+    def given(self, previous: Tensor) -> dict[str, Tensor]:
+        """What the likelihood takes besides the decoder's predictors."""
+        if not self.link.relative or self.lag_range is None:
+            return {}
+        return {"previous": previous, "least": torch.full_like(previous, math.exp(self.lag_range[0]))}
+
 
 def step_sizes(panel: Panel, scale: OutcomeScale, extra: Tensor) -> list[AnyTerm]:
     """How the size of a step follows the outcome before it, by Laplace maximum likelihood.
 
     It is linear in that outcome, so it does not matter where the outcome's zero is.
     """
-    if scale.link.discrete:
+    if scale.link.discrete or scale.link.relative:
         return []
     outcome = torch.from_numpy((panel.outcome - scale.shift) / scale.scale)
     signal = scale.signal(outcome, extra).nan_to_num(math.nan, neginf=math.nan).numpy()
     steps = np.abs(np.diff(signal))
-    rows = np.flatnonzero(
-        (np.diff(panel.unit_of_row) == 0) & (np.diff(panel.treatment) == 0) & (steps >= 0)
-    )
+    arms = panel.by_column[:, [bool(labels) for labels in panel.labels.values()]]
+    same = (np.diff(panel.unit_of_row) == 0) & (np.diff(arms, axis=0) == 0).all(1)
+    rows = np.flatnonzero(same & (steps >= 0))
     rows = rows[:: len(rows) // 100_000 + 1]
     if len(rows) < 20 or not steps[rows].any():
         return []

@@ -11,7 +11,6 @@ from torch import Tensor
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.likelihoods.links import Link
 from cdvae_pyro.panel.panel import Panel
-from cdvae_pyro.panel.treatment import meaning
 from cdvae_pyro.terms.batch import Batch
 from cdvae_pyro.terms.calendar import Calendar
 from cdvae_pyro.terms.covariates import Covariate
@@ -20,7 +19,7 @@ from cdvae_pyro.terms.history import History
 from cdvae_pyro.terms.inputs import Inputs
 from cdvae_pyro.terms.outcome import OutcomeScale, extra_columns, step_sizes
 from cdvae_pyro.terms.terms import Zeros
-from cdvae_pyro.terms.treatment import Binary
+from cdvae_pyro.terms.treatment import Treatment
 
 #: About how many rows are worked on at once, and how many are enough to learn about rare events.
 CHUNK_ROWS, SAMPLE_ROWS = 20_000, 100_000
@@ -43,14 +42,15 @@ class Records:
     @classmethod
     def learn(cls, panel: Panel, link: Link, outcome_lags: int) -> Self:
         """Learn an encoding from a training panel and apply it."""
+        treatment = Treatment.learn(panel, SAMPLE_ROWS)
         extra, some = extra_columns(panel, link), slice(None, None, len(panel) // SAMPLE_ROWS + 1)
         covariates = tuple(Covariate.learn(panel, name) for name in panel.columns.covariates)
         columns = _covariate_columns(panel, covariates)
         scale = OutcomeScale.learn(panel, link, extra, lagged=outcome_lags > 0)
         further = [Zeros()] * link.hurdle + step_sizes(panel, scale, extra) if outcome_lags else []
         encoding = Encoding(
-            panel.columns,
-            Binary(panel.arms, (float(np.nanmean(panel.treatment, dtype=np.float64)),)),
+            panel.columns.for_any_arms(),
+            treatment,
             covariates,
             Calendar.learn(panel),
             scale,
@@ -59,6 +59,7 @@ class Records:
                 columns[some],
                 panel.unit_of_row[some],
                 int(panel.lengths.max()),
+                len(treatment.coded),
                 outcome_lags,
                 further,
             ),
@@ -82,7 +83,7 @@ class Records:
             panel,
             encoding,
             columns,
-            treatment=torch.tensor(panel.treatment),
+            treatment=encoding.treatment.values(panel),
             outcome=torch.from_numpy((panel.outcome - scale.shift) / scale.scale).float(),
             extra=extra,
             elapsed=calendar.elapsed(panel),
@@ -142,18 +143,8 @@ class Records:
 
 def _check_matches(panel: Panel, encoding: Encoding) -> None:
     """Refuse a panel whose columns are not those that the fit learned about."""
-    for role in ("treatment", "outcome"):
-        fitted, given = getattr(encoding.columns, role), getattr(panel.columns, role)
-        if given != fitted:
-            raise PanelError(f"The fit's {role} is {fitted!r}, but this panel's is {given!r}.")
-    labels = encoding.treatment.labels
-    for code, (fitted, given) in enumerate(zip(labels, panel.arms, strict=True)):
-        if (panel.treatment == code).any() and meaning(given) != meaning(fitted):
-            raise PanelError(
-                f"In {panel.columns.treatment!r} the fit knows {labels[0]!r} as untreated "
-                f"and {labels[1]!r} as treated, but this panel takes {given!r} for "
-                f"{('untreated', 'treated')[code]}. Use the same labels, and the same treated=."
-            )
+    if (given := panel.columns.outcome) != (fitted := encoding.columns.outcome):
+        raise PanelError(f"The fit's outcome is {fitted!r}, but this panel's is {given!r}.")
     missing = [c.name for c in encoding.covariates if c.name not in panel.covariates]
     if missing:
         raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")

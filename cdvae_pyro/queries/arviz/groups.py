@@ -17,6 +17,7 @@ from cdvae_pyro.queries.coefficients import fixed_effects, random_effects, varia
 from cdvae_pyro.queries.draws import row_labels
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.terms import Records
+from cdvae_pyro.terms.contrasts import Contrast
 from cdvae_pyro.version import __version__
 
 #: Each draw from the prior is a network of its own, so there are fewer of them.
@@ -26,7 +27,12 @@ ARRAYS = 5
 
 
 def to_arviz(
-    posterior: Posterior, records: Records, draws: int, seed: int, log_likelihood: str
+    posterior: Posterior,
+    records: Records,
+    contrasts: list[Contrast],
+    draws: int,
+    seed: int,
+    log_likelihood: str,
 ) -> Any:
     """An ``InferenceData`` for ArviZ 0.x or a ``DataTree`` for 1.x; see :meth:`Fit.to_arviz`."""
     check_choice("log_likelihood", log_likelihood, ("row", "unit"))
@@ -34,25 +40,40 @@ def to_arviz(
     if not len(layout.rows):
         raise PanelError("No row has both a treatment and an outcome, so ArviZ has nothing to use.")
     check_size(
-        ARRAYS * len(layout.rows) + PosteriorDraws.latent_size(posterior, layout),
+        (arrays := ARRAYS + len(contrasts) - 1) * len(layout.rows)
+        + PosteriorDraws.latent_size(posterior, layout),
         draws,
-        f"The export holds {ARRAYS} values per row and draw: ask for fewer draws, or take some "
+        f"The export holds {arrays} values per row and draw: ask for fewer draws, or take some "
         "units with panel.select().",
     )
-    found = PosteriorDraws.take(posterior, records, layout, draws, seed, log_likelihood == "unit")
-    prior = prior_draws(posterior, records, layout, min(draws, MOST_PRIOR_DRAWS), seed)
-    supported = posterior.supported(records)[layout.rows].all(1)
+    found = PosteriorDraws.take(
+        posterior, records, layout, contrasts, draws, seed, log_likelihood == "unit"
+    )
+    prior = prior_draws(posterior, records, layout, contrasts, min(draws, MOST_PRIOR_DRAWS), seed)
+    supported = np.stack([posterior.supported(records, c.sides)[layout.rows] for c in contrasts], 1)
+    # With one contrast, or one treatment, there is no dimension for it.
+    names = {"contrast": list(map(str, contrasts))} if len(contrasts) > 1 else {}
+    each: Any = slice(None) if names else 0
     legacy = version("arviz").startswith("0.")
     # ArviZ 1 tells counts by their type. Given integers, 0.23's loo_pit runs a spline across rows.
     kind = np.int64 if records.encoding.outcome.link.discrete and not legacy else np.float64
 
     def quantities(values: dict[str, np.ndarray]) -> dict[str, xr.DataArray]:
-        named = {name: _draws(values[name], "obs") for name in ("effect", "expected_outcome")}
+        effects = values["effect"]
+        named = {"effect": _draws(effects[..., each], "obs", *names, **names)}
         if supported.any():
-            named["mean_effect"] = _draws(values["effect"].mean(1, where=supported))
-        return named
+            totals, rows = effects.sum(1, where=supported), supported.sum(0)
+            means = totals / np.where(rows, rows, np.nan)
+            named["mean_effect"] = _draws(means[..., each], *names, **names)
+        return named | {"expected_outcome": _draws(values["expected_outcome"], "obs")}
 
-    known = {"treatment": panel.treatment[layout.rows].astype(np.int64), "supported": supported}
+    kinds, treatment = records.encoding.treatment, records.treatment.numpy()[layout.rows]
+    columns = {"treatment_column": kinds.names} if kinds.event_shape else {}
+    treatment = treatment if kinds.doses else treatment.astype(np.int64)
+    known = {
+        "treatment": xr.DataArray(treatment, columns, ("obs", *columns)),
+        "supported": xr.DataArray(supported[:, each], names, ("obs", *names)),
+    }
     along = "obs" if log_likelihood == "row" else "unit_id"
     groups: dict[str, dict[str, Any]] = {
         "posterior": quantities(found.by_row) | _parameters(posterior, found),
@@ -61,7 +82,7 @@ def to_arviz(
         "prior": quantities(prior),
         "prior_predictive": {"y": _draws(prior["y"].astype(kind, copy=False), "obs")},
         "observed_data": {"y": ("obs", panel.outcome[layout.rows].astype(kind))},
-        "constant_data": {name: ("obs", values) for name, values in known.items()},
+        "constant_data": known,
     }
     coords, attrs = _coordinates(panel, layout), _attributes(posterior)
     datasets = {}
@@ -129,7 +150,7 @@ def _storable(labels: pd.Series | pd.Index) -> np.ndarray:
 
 
 def _attributes(posterior: Posterior) -> dict[str, str]:
-    columns, roles = posterior.blueprint.encoding.columns, ("unit", "time", "treatment", "outcome")
+    columns, roles = posterior.blueprint.encoding.columns, ("unit", "time", "outcome")
     method = (
         "independent draws from a variational ensemble; MCMC diagnostics do not apply"
         if posterior.samples is None
@@ -140,4 +161,5 @@ def _attributes(posterior: Posterior) -> dict[str, str]:
         "inference_library_version": __version__,
         "inference_method": method,
         **{f"{role}_column": getattr(columns, role) for role in roles},
+        "treatment_column": columns.title,
     }

@@ -16,8 +16,10 @@ from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.posterior import CHUNK_VALUES, Posterior
 from cdvae_pyro.queries.prior import prior_chunks
 from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
+from cdvae_pyro.terms.contrasts import Contrast
 from cdvae_pyro.terms.outcome import OutcomeScale
 
+#: What is drawn for each row. An effect has a last dimension, for the contrasts.
 QUANTITIES = ("effect", "expected_outcome", "y")
 
 
@@ -39,6 +41,11 @@ class Layout:
         column = np.full(len(panel), -1)
         column[rows] = np.arange(len(rows))
         return cls(rows, np.unique(panel.unit_of_row[rows]), column)
+
+    def empty(self, draws: int, contrasts: int) -> dict[str, np.ndarray]:
+        """An array for each of :data:`QUANTITIES`."""
+        shape = draws, len(self.rows)
+        return {n: np.empty((*shape, contrasts) if n == "effect" else shape) for n in QUANTITIES}
 
     def store(self, target: np.ndarray, rows: Tensor, batch: Batch, values: Tensor) -> None:
         """Write ``(draw, unit, time, ...)`` values into a ``(draw, obs, ...)`` array."""
@@ -72,12 +79,13 @@ class PosteriorDraws:
         posterior: Posterior,
         records: Records,
         layout: Layout,
+        contrasts: list[Contrast],
         draws: int,
         seed: int,
         by_unit: bool,
     ) -> Self:
         """Draw everything in one pass over the units."""
-        by_row = {name: np.empty((draws, len(layout.rows))) for name in QUANTITIES}
+        by_row = layout.empty(draws, len(contrasts))
         log_likelihood = np.empty((draws, len(layout.units if by_unit else layout.rows)))
         model = posterior.ensemble.model
         layer, latent = np.empty((draws, posterior.roots.shape[-1])), None
@@ -88,7 +96,7 @@ class PosteriorDraws:
             rows, places = records.rows(units)[0], np.searchsorted(layout.units, units)
             for own, drawn in posterior.drawn(records, units, "all", draws, seed):
                 batch, layer[own] = drawn.batch, drawn.theta["layer"].numpy()
-                values, law = _quantities(drawn, period_by_period(*drawn.key))
+                values, law = _quantities(drawn, contrasts, period_by_period(*drawn.key))
                 for name, value in values.items():
                     layout.store(by_row[name][own], rows, batch, value)
 
@@ -107,21 +115,29 @@ class PosteriorDraws:
 
 @torch.no_grad()
 def prior_draws(
-    posterior: Posterior, records: Records, layout: Layout, draws: int, seed: int
+    posterior: Posterior,
+    records: Records,
+    layout: Layout,
+    contrasts: list[Contrast],
+    draws: int,
+    seed: int,
 ) -> dict[str, np.ndarray]:
     """Each of :data:`QUANTITIES` as ``(draw, obs)``, with one untrained member for each draw."""
-    by_row = {name: np.empty((draws, len(layout.rows))) for name in QUANTITIES}
+    by_row = layout.empty(draws, len(contrasts))
     chunks = prior_chunks(posterior.blueprint, records, draws, seed, layout.units)
     for units, ((_, drawn),) in chunks:
-        for name, value in _quantities(drawn, afresh)[0].items():
+        for name, value in _quantities(drawn, contrasts, afresh)[0].items():
             layout.store(by_row[name], records.rows(units)[0], drawn.batch, value)
     return _in_own_units(by_row, records.encoding.outcome)
 
 
-def _quantities(drawn: Drawn, noise: Draw) -> tuple[dict[str, Tensor], Outcome]:
+def _quantities(
+    drawn: Drawn, contrasts: list[Contrast], noise: Draw
+) -> tuple[dict[str, Tensor], Outcome]:
     """Each of :data:`QUANTITIES`, and the outcome's law under the recorded treatments."""
     row = drawn.run(Redraw(y=noise))
-    values = drawn.effect(), row.outcome.mean, row.batch.outcome
+    effects = torch.stack([drawn.effect(contrast.sides) for contrast in contrasts], -1)
+    values = effects, row.outcome.mean, row.batch.outcome
     return dict(zip(QUANTITIES, values, strict=True)), row.outcome
 
 

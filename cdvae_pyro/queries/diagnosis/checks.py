@@ -1,6 +1,8 @@
 """From measurements to findings."""
 
 import math
+from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -11,11 +13,13 @@ from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Finding, Level
 from cdvae_pyro.queries.diagnosis.measurements import Measurements, balanced_inputs
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.terms import Encoding, Records
+from cdvae_pyro.terms.contrasts import standard_contrasts
 
 #: The p-value below which a test is reported as a finding.
 SIGNIFICANCE = 0.005
 #: With fewer units than this, clustered tests are not attempted.
 FEWEST_UNITS = 10
+SPLIT = ("treatment", "propensity", "supported")
 #: A finding but for its name.
 Verdict = tuple[Level, str, dict[str, float]]
 
@@ -34,10 +38,16 @@ def diagnose(
         raise PanelError(
             "No row has both a treatment and an outcome, so there is nothing to check."
         )
-    balance = _balance_table(found, encoding)
+    contrasts, splits = standard_contrasts(encoding.treatment), []
+    for k, contrast in enumerate(contrasts):
+        own = replace(found, **{name: getattr(found, name)[:, k] for name in SPLIT})
+        named = f"For {contrast}, the worst of {len(contrasts)}: " if len(contrasts) > 1 else ""
+        splits.append((own, named, _balance_table(own, encoding)))
+    overlap, (checked, *_) = _worst([_overlap(own) for own, *_ in splits], splits)
+    balanced, (*_, balance) = _worst([_balance(table, own) for own, _, table in splits], splits)
     verdicts = {
-        "overlap": _overlap(found),
-        "balance": _balance(balance, found),
+        "overlap": overlap,
+        "balance": balanced,
         "confounding": _confounding(found),
         "calibration": _calibration(found),
         "outliers": _outliers(found),
@@ -47,10 +57,20 @@ def diagnose(
         "convergence": _convergence(history, stopped),
     }
     findings = tuple(Finding(name, *verdict) for name, verdict in verdicts.items())
-    names = ("treatment", "propensity", "supported", "pit")
-    checked = pd.DataFrame({name: getattr(found, name) for name in names})
+    table = pd.DataFrame({name: getattr(checked, name) for name in (*SPLIT, "pit")})
     activity = pd.Series(found.activity, name="activity").rename_axis("direction")
-    return Diagnosis(findings, checked, balance, activity, history)
+    return Diagnosis(findings, table, balance, activity, history)
+
+
+def _worst(verdicts: list[Verdict], splits: list[tuple]) -> tuple[Verdict, tuple]:
+    """The gravest of the contrasts' verdicts, with its contrast named, and its split."""
+
+    def gravity(k: int) -> tuple[int, float]:
+        level, _, numbers = verdicts[k]
+        return get_args(Level).index(level), numbers.get("after", -numbers.get("supported", 0))
+
+    level, text, numbers = verdicts[k := max(range(len(splits)), key=gravity)]
+    return (level, splits[k][1] + text, numbers), splits[k]
 
 
 def _effective_size(weights: np.ndarray) -> float:
@@ -122,9 +142,9 @@ def _z(scores: np.ndarray) -> float:
 
 
 def _confounding(found: Measurements) -> Verdict:
-    z = [_z(scores) for scores in found.confounding.T]
-    # Two tests, one for a unit's level and one for its response, with Bonferroni's correction.
-    p = min(2 * float(chdtrc(1, max(value**2 for value in z))), 1.0)
+    z = [max(map(_z, scores), key=abs) for scores in found.confounding.T]
+    # For each contrast two tests, of a unit's level and its response, with Bonferroni's correction.
+    p = min(found.confounding[0].size * float(chdtrc(1, max(value**2 for value in z))), 1.0)
     numbers = {"z_level": z[0], "z_response": z[1], "p": p}
     if p < SIGNIFICANCE:
         trait = "level" if abs(z[0]) > abs(z[1]) else "response to treatment"
@@ -169,7 +189,8 @@ def _outliers(found: Measurements) -> Verdict:
 
 def _heterogeneity(found: Measurements, encoding: Encoding) -> Verdict:
     z, outcome = _z(found.heterogeneity), encoding.outcome
-    spread = found.unit_spread[found.supported] if found.supported.any() else found.unit_spread
+    rows = found.supported.any(1)
+    spread = found.unit_spread[rows] if rows.any() else found.unit_spread
     sd, scale = math.sqrt(spread.mean()) * outcome.eta_units[1], outcome.link.compression
     numbers = {"z": z, "p": float(ndtr(-z)), "sd": sd}
     if ndtr(-z) < 2 * SIGNIFICANCE:

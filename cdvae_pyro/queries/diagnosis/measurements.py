@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.queries.drawn import Drawn
@@ -14,6 +15,8 @@ from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.seeding import seeded
 from cdvae_pyro.terms import Covariates, Encoding, OutcomeLags, Records
+from cdvae_pyro.terms.contrasts import standard_contrasts
+from cdvae_pyro.terms.terms import TreatmentLags
 
 #: Simulated outcomes among which each real one is ranked.
 RANK_DRAWS = 39
@@ -25,17 +28,19 @@ DRIFT_LAGS = 4
 class Measurements:
     """Arrays for each complete row, and scores for each unit that have mean 0 under the model."""
 
-    treatment: np.ndarray
+    #: For each standard contrast: whether the row is in that arm, or above its dose's first guess;
+    #: the chance of that; and whether the contrast is supported.
+    treatment: np.ndarray  # (row, contrast)
     propensity: np.ndarray
     supported: np.ndarray
     pit: np.ndarray
     log_density: np.ndarray
     #: The inputs whose balance is checked.
     balanced: np.ndarray  # (row, input)
-    #: For each row, the variance across u of its effect on the scale of η.
+    #: For each row, the variance across u of its most varied effect on the scale of η.
     unit_spread: np.ndarray
     #: Σ_t (w_t − e_t) times what later rows teach about the baseline, and about the effect.
-    confounding: np.ndarray  # (unit, 2)
+    confounding: np.ndarray  # (unit, contrast, 2)
     #: Σ_t of the effect that the past predicts for this unit, times the surprise if it is ignored.
     heterogeneity: np.ndarray
     #: Σ of products of nearby surprises that bear on the same direction of u.
@@ -47,33 +52,40 @@ class Measurements:
     def take(cls, posterior: Posterior, records: Records, rows: int, seed: int) -> Self:
         """Measure a sample of units with about this many rows."""
         balanced = list(balanced_inputs(records.encoding))
+        kind = records.encoding.treatment
+        contrasts, mains = standard_contrasts(kind), len(kind.mains)
+        doses = torch.tensor([arm < 0 for _, arm in kind.mains])
         found: dict[str, list[Tensor]] = defaultdict(list)
         means: dict[Ensemble, list[Tensor]] = defaultdict(list)
         for index, part in enumerate(posterior.held_out(records, records.sample(rows))):
             batch, decoded = part.batch, part.decoded
-            supported = posterior.support.arms(batch, posterior.ensemble.model.propensity).all(-1)
+            judge = posterior.judge(batch)
+            supported = torch.stack([judge.all(c.sides, batch.treatment) for c in contrasts], -1)
             whole = part.member.guide.belief(batch, decoded.observed, "all").mean()
-            on, off = map(part.loadings, part.contrast)
+            steps = pad(torch.eye(len(kind.terms))[:mains], (0, 0, 1, 0))
+            off, *on = (part.loadings(decoded.arm_at(basis)) for basis in steps)
+            effects = torch.stack([each - off for each in on], -2)
             prior_mean, prior_variance = part.member.model.prior.components().moments()
             pit = _rank(part, seed, index)
             by_row = {
-                "treatment": part.treated,
-                "propensity": part.propensity[0],
+                **_splits(part),
                 "supported": supported,
                 "pit": pit,
                 "log_density": part.log_density()[0],
                 "balanced": batch.inputs[..., balanced],
-                "unit_spread": ((on - off) ** 2 * prior_variance).sum(-1)[0],
+                "unit_spread": (effects**2 * prior_variance[..., None, :]).sum(-1).amax(-1)[0],
             }
             for name, values in by_row.items():
                 found[name].append(values[batch.observed])
 
-            counted = batch.observed & supported
-            contrast = (part.treated - part.propensity) * counted
-            learned = whole - part.latent[0]
-            lessons = torch.stack([(b * learned).sum(-1) for b in (off, on - off)], -1)
-            found["confounding"].append((contrast[..., None] * lessons).sum(2)[0])
-            own = contrast * ((on - off) * (part.latent[0] - prior_mean)).sum(-1)
+            # A shift's support depends on the dose received, and would bias these scores.
+            counted = batch.observed[..., None] & (supported | doses)
+            contrast = (decoded.received - part.propensity.basis_mean)[..., :mains] * counted
+            learned = (whole - part.latent[0])[..., None, :]
+            lessons = [contrast * (b * learned).sum(-1) for b in (off[..., None, :], effects)]
+            found["confounding"].append(torch.stack(lessons, -1).sum(2)[0])
+            known = (part.latent[0] - prior_mean)[..., None, :]
+            own = (contrast * (effects * known).sum(-1)).sum(-1)
             found["heterogeneity"].append((own * _surprise(part, -own)).sum(2)[0])
             found["drift"].append(_echoes(part, pit))
             means[part.member].append(((whole - prior_mean) / prior_variance.sqrt())[0, :, 0])
@@ -89,9 +101,25 @@ def balanced_inputs(encoding: Encoding) -> dict[int, str]:
     """The covariates, the previous treatment and the previous outcome, named, by position."""
     inputs, columns, labels = encoding.inputs, encoding.columns, encoding.labels
     named = {i: labels[inputs.sources[i][1]] for i in inputs.positions(Covariates)}
-    named |= dict.fromkeys(encoding.previous_treatment(), f"previous {columns.treatment}")
+    for k, factor in enumerate(encoding.treatment.mains):
+        name = f"previous {encoding.treatment.name(factor)}"
+        named |= dict.fromkeys(inputs.positions(TreatmentLags, column=k), name)
     named |= dict.fromkeys(inputs.positions(OutcomeLags, column=0), f"previous {columns.outcome}")
     return named
+
+
+def _splits(part: HeldOut) -> dict[str, Tensor]:
+    """For each main term, the side of the split that a row is on, and the chance of it."""
+    law, batch = part.propensity, part.batch
+    arms = sum(arm > 0 for _, arm in law.kind.mains)
+    sides, chances = (list(x.unbind(-1)[:arms]) for x in (part.decoded.received, law.basis_mean[0]))
+    for i, (dose, own, z, log_scale) in zip(
+        law.kind.doses, law.surprises(batch.treatment), strict=True
+    ):
+        above = dose.score(own) - part.member.model.propensity.first_guess(batch, i)[0]
+        sides.append(((above > 0) & dose.given(own)).float())
+        chances.append(torch.special.ndtr(above / log_scale.exp() - z)[0].where(dose.given(own), 0))
+    return {"treatment": torch.stack(sides, -1), "propensity": torch.stack(chances, -1)}
 
 
 def _rank(part: HeldOut, *key: int) -> Tensor:

@@ -1,0 +1,157 @@
+"""The distribution of a row's treatments: a cell, and then each dose that is given in it."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+from cdvae_pyro.terms.dose import DoseScale
+from cdvae_pyro.terms.treatment import Factor, Treatment
+
+
+def couplings(kind: Treatment, i: int) -> list[Factor]:
+    """What a dose may depend on within its row: the others' arms, and the doses before it."""
+    return [(j, arm) for j, arm in kind.mains if (j != i if arm > 0 else j < i)]
+
+
+def dose_outputs(kind: Treatment) -> dict[int, slice]:
+    """Where each dose's location, log scale and :func:`couplings` stand in a predictor."""
+    found, start = {}, len(kind.discrete)
+    for i in kind.doses:
+        found[i] = slice(start, start := start + 2 + len(couplings(kind, i)))
+    return found
+
+
+class TreatmentLaw(TorchDistribution):
+    """Cells follow a multinomial logit, and a dose's normal score is normal.
+
+    Parameters
+    ----------
+    predictor : ``(..., output)``
+        The log odds of each discrete term of the basis, then the :func:`dose_outputs`.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+
+    def __init__(self, kind: Treatment, predictor: Tensor) -> None:
+        self.kind, self.predictor = kind, predictor
+        #: How many uniform numbers :meth:`icdf` takes for a row.
+        self.noise_shape = (1 + len(kind.doses),)
+        super().__init__(predictor.shape[:-1], torch.Size(kind.event_shape), validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return constraints.independent(constraints.real, len(self.event_shape))
+
+    def expand(self, batch_shape: torch.Size, _instance: None = None) -> Self:  # type: ignore[override]
+        if batch_shape == self.batch_shape:
+            return self
+        return type(self)(self.kind, self.predictor.expand(*batch_shape, -1))
+
+    @cached_property
+    def log_chances(self) -> Tensor:
+        """Each cell's log probability, ``(cell, ...)``."""
+        table = self.kind.cell_basis.to(self.predictor)
+        # A simulated history may have overflowed.
+        terms = self.predictor[..., : table.shape[1]].nan_to_num().movedim(-1, 0)
+        logits = table @ terms.reshape(len(terms), self.batch_shape.numel())
+        return logits.log_softmax(0).unflatten(1, self.batch_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        found = self._log_chance(value)
+        for dose, own, surprise, log_scale in self.surprises(value):
+            density = dose.log_slope(own) - log_scale - (surprise**2 + math.log(2 * math.pi)) / 2
+            found = found + density.where(dose.given(own), 0)
+        return found
+
+    def surprises(self, value: Tensor) -> Iterator[tuple[DoseScale, Tensor, Tensor, Tensor]]:
+        """For each dose: its scale, its values, their standard normal errors, and a log scale."""
+        columns = list(self.kind.split(value).unbind(-1))
+        for i, dose in self.kind.doses.items():
+            location, log_scale = self._normal(i, columns)
+            score = dose.score(columns[i]).where(dose.given(columns[i]), 0)
+            yield dose, columns[i], (score - location) / log_scale.exp(), log_scale
+
+    def chances(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The probability of each value, given the history and overall, as a weighting takes them.
+
+        A density has no upper bound, so a dose counts as the chance that it came from this row's
+        law and not from the doses of all rows. Overall that is a half.
+        """
+        own = self._log_chance(value).exp()
+        overall = own.new_tensor(self.kind.shares)[self.kind.cell(value)]
+        for dose, doses, surprise, log_scale in self.surprises(value):
+            log_ratio = (dose.score(doses) ** 2 - surprise**2) / 2 - log_scale
+            own = own * log_ratio.sigmoid().where(dose.given(doses), 1)
+            overall = overall / (1 + dose.given(doses))
+        return own, overall.expand_as(own)
+
+    def sample(self, sample_shape: torch.Size | tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
+        uniform = torch.rand(*sample_shape, *self.batch_shape, *self.noise_shape)
+        return self.icdf(uniform.clamp(min=1e-6).to(self.predictor))
+
+    def icdf(self, uniform: Tensor) -> Tensor:
+        """The treatments that these uniform numbers produce."""
+        below = self.log_chances.exp().cumsum(0)[:-1].movedim(0, -1)
+        arms = self.kind.cells.to(uniform)[(below < uniform[..., :1]).sum(-1)]
+        return self._with_doses(arms, torch.special.ndtri(uniform[..., 1:]))
+
+    def quadrature(self, order: int) -> tuple[Tensor, Tensor]:
+        """Values and their weights along a new first dimension, with ``order`` nodes a dose."""
+        kind, points = self.kind, np.polynomial.hermite_e.hermegauss(order)
+        nodes, sizes = (
+            self.predictor.new_tensor(x) for x in (points[0], points[1] / sum(points[1]))
+        )
+        index = torch.from_numpy(np.indices((len(kind.cells), *[order] * len(kind.doses))))
+        index, lead = index.flatten(1).T.to(nodes.device), (-1, *[1] * len(self.batch_shape))
+        arms, errors, weights = kind.cells.to(nodes)[index[:, 0]], nodes[index[:, 1:]], 1.0
+        for k, (i, dose) in enumerate(kind.doses.items()):  # Where none is given, one node will do.
+            none = (arms[:, i] == 0) & dose.zero
+            weights = weights * torch.where(none, index[:, k + 1] == 0, sizes[index[:, k + 1]])
+        kept = (weights := weights * nodes.new_ones(len(index))) > 0
+        arms, errors = (
+            x[kept].view(int(kept.sum()), *lead[1:], x.shape[-1]) for x in (arms, errors)
+        )
+        chances = self.log_chances[index[kept, 0]].exp() * weights[kept].view(lead)
+        return self._with_doses(arms.expand(-1, *self.batch_shape, -1), errors), chances
+
+    @cached_property
+    def basis_mean(self) -> Tensor:
+        """E[φ(w) | h], ``(..., term)``."""
+        if not self.kind.doses:
+            table = self.kind.cell_basis.to(self.predictor)
+            return torch.tensordot(table.T, self.log_chances.exp(), 1).movedim(0, -1)
+        values, weights = self.quadrature(5 if len(self.kind.doses) == 1 else 3)
+        return (self.kind.basis(values) * weights[..., None]).sum(0)
+
+    def _log_chance(self, value: Tensor) -> Tensor:
+        cell, table = self.kind.cell(value), self.log_chances
+        shape = torch.broadcast_tensors(cell, table[0])[0].shape
+        table = table.view(len(table), *[1] * (len(shape) + 1 - table.dim()), *table.shape[1:])
+        return table.expand(-1, *shape).gather(0, cell.expand(1, *shape))[0]
+
+    def _normal(self, i: int, columns: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The location and log scale of a dose's score, given the rest of its row."""
+        kind = self.kind
+        location, log_scale, *slopes = self.predictor[..., dose_outputs(kind)[i]].unbind(-1)
+        for (j, arm), slope in zip(couplings(kind, i), slopes, strict=True):
+            if arm > 0:
+                location = location + slope * (kind.columns[j].arm(columns[j]) == arm)
+            else:
+                dose = kind.doses[j]
+                location = location + slope * dose.score(columns[j]) * dose.given(columns[j])
+        return location, log_scale
+
+    def _with_doses(self, arms: Tensor, errors: Tensor) -> Tensor:
+        """Values from their ``(..., column)`` arms and their doses' standard normal errors."""
+        columns = list(arms.unbind(-1))
+        for error, (i, dose) in zip(errors.unbind(-1), self.kind.doses.items(), strict=True):
+            location, log_scale = self._normal(i, columns)
+            score = (location + log_scale.exp() * error).nan_to_num().clamp(-5, 5)
+            columns[i] = dose.at(score) * (columns[i] if dose.zero else 1)
+        return self.kind.joined(torch.stack(columns, -1))

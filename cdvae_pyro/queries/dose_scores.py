@@ -1,0 +1,94 @@
+"""Doubly robust averages under a dose, or a shift of it.
+
+A ratio of densities is unstable, and a fixed dose has none. But outcomes are smooth in the dose, so
+the weights need only be right for the curves of its basis φ. Those weights, the Riesz representer,
+follow from the mean and covariance of φ under the propensity, and are the inverse propensities if
+there are only a few doses. The correction is a regression of the residuals on them, which their
+overall size cannot upset (Chernozhukov, Newey and Singh 2022).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdvae_pyro.queries.held_out import HeldOut
+from cdvae_pyro.queries.scores import Average, Target, jackknife, too_few
+from cdvae_pyro.queries.support import Judge
+from cdvae_pyro.terms.contrasts import Setting
+
+
+class Moments:
+    """The distribution of φ in some held-out rows, which every contrast's weights share."""
+
+    def __init__(self, part: HeldOut) -> None:
+        kind = part.propensity.kind
+        nodes, weights = part.propensity.quadrature({1: 15, 2: 7}.get(len(kind.doses), 4))
+        self.nodes, self.weights = nodes[:, 0], weights[:, 0, ..., None]
+        basis = kind.basis(self.nodes)
+        self.mean = (self.weights * basis).sum(0)
+        apart = (basis - self.mean).movedim(0, -1)
+        covariance = (apart * self.weights.movedim(0, -1)) @ apart.mT
+        # Curves that hardly vary within a row's likely doses cannot be told apart there.
+        ridge = 0.01 * min(dose.spread for dose in kind.doses.values()) ** 2 / 4
+        self.inverse = torch.linalg.inv(covariance + ridge * torch.eye(len(kind.terms)))
+
+
+class DoseScores(NamedTuple):
+    """What an average is made from, for each complete row. Outcomes are in the model's units."""
+
+    unit: np.ndarray
+    #: Whether the row is among those averaged over. Any row's residual may correct the average.
+    supported: np.ndarray
+    outcome: np.ndarray
+    #: The outcome model's effect, or with one side its outcome; and its outcome as observed.
+    effect: np.ndarray
+    expected: np.ndarray
+    #: The weight at the dose received, and the same contrast of the weights as of the outcomes.
+    weight: np.ndarray
+    reach: np.ndarray
+
+    @staticmethod
+    def columns(
+        part: HeldOut, sides: tuple[Setting, ...], moments: Moments, judge: Judge | None
+    ) -> list[Tensor]:
+        """The last four fields, ``(unit, time)``. Without a ``judge``, every row is averaged over."""
+        kind, natural = part.propensity.kind, part.batch.treatment
+        signs = list(zip((1, -1), sides, strict=False))
+
+        def contrast(values: Tensor) -> Tensor:
+            apart = (sign * (kind.basis(s.of(kind, values)) - moments.mean) for sign, s in signs)
+            return sum(apart, torch.zeros(()))
+
+        weights = moments.weights
+        if judge is not None:
+            weights = weights * judge.all(sides, moments.nodes)[..., None]
+        slopes = (moments.inverse @ (weights * contrast(moments.nodes)).sum(0)[..., None])[..., 0]
+        level = float(len(sides) == 1)
+        weight = level + (slopes * (part.decoded.received - moments.mean)).sum(-1)
+        arms = ((sign, part.decoded.arm(side.of(kind, natural))) for sign, side in signs)
+        effect = sum((sign * part.expected(arm)[0] for sign, arm in arms), torch.zeros(()))
+        expected = part.expected(part.decoded.observed)[0]
+        return [effect, expected, weight, level + (slopes * contrast(natural)).sum(-1)]
+
+    def take(self, rows: np.ndarray) -> DoseScores:
+        """Some of the rows."""
+        return DoseScores(*(column[rows] for column in self))
+
+    def obstacle(self, names: tuple[str, ...]) -> str:
+        """Why the supported rows allow no average between the sides so named, or nothing."""
+        unit = self.unit[self.supported]
+        return too_few(unit, {f"for {' and for '.join(names)}": unit >= 0})
+
+    def count(self, target: Target) -> int:
+        """How many rows an average is over."""
+        return int(self.supported.sum())
+
+    def average(self, target: Target) -> Average:
+        """The average over the supported rows, if they meet no :meth:`obstacle`."""
+        rows, y, effect, expected, weight, reach = (x.astype(np.float64) for x in self[1:])
+        ratios = [(rows * effect, rows), (weight * (y - expected), weight**2), (rows * reach, rows)]
+        return jackknife(self.unit, ratios, lambda found: found[0] + found[1] * found[2], power=1)
