@@ -34,7 +34,9 @@ Steps = Callable[[Tumour, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 def histories(test: Tumour, rows: np.ndarray) -> pd.DataFrame:
     """The record up to each of these rows, each as a unit of its own."""
     lengths = test.frame.time.to_numpy()[rows] + 1
-    positions = np.concatenate([np.arange(1 - n, 1) + row for row, n in zip(rows, lengths, strict=True)])
+    positions = np.concatenate(
+        [np.arange(1 - n, 1) + row for row, n in zip(rows, lengths, strict=True)]
+    )
     return test.frame.iloc[positions].assign(unit=np.repeat(range(len(rows)), lengths))
 
 
@@ -42,10 +44,10 @@ def cdvae(train: Tumour, seed: int) -> tuple[OneStep, Steps]:
     fit = cp.CDVAE().fit(train.panel, seed=seed, progress=False)
 
     def steps(test, rows, chemo, radio):
-        found = fit.forecast(histories(test, rows), {"chemo": chemo, "radio": radio}, draws=40)
+        found = fit.forecast(histories(test, rows), {"chemo": chemo, "radio": radio}, draws=100)
         return found.summary()["mean"].to_numpy().reshape(chemo.shape)
 
-    return lambda test, arm: fit.predict(test.panel, arm, draws=60).summary(), steps
+    return lambda test, arm: fit.predict(test.panel, arm, draws=200).summary(), steps
 
 
 def yardstick(train: Tumour, seed: int) -> tuple[OneStep, Steps]:
@@ -129,7 +131,9 @@ def cell(method: str, gamma: int, seed: int) -> dict[str, float]:
     test = Tumour(1_000, seed=[seed, gamma, 1], chance=expit(-gamma / 2), first_day=True)
     ruled = Tumour(1_000, seed=[seed, gamma, 2], confounding=gamma, first_day=True)
     by_rule = {f"{name}, by the rule": x for name, x in score_one_step(one_step, ruled).items()}
-    return score_one_step(one_step, test) | score_plans(steps, test, seed) | by_rule | meter.measured
+    return (
+        score_one_step(one_step, test) | score_plans(steps, test, seed) | by_rule | meter.measured
+    )
 
 
 def main() -> None:

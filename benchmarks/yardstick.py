@@ -37,7 +37,9 @@ class Yardstick:
         by_unit = np.stack([np.add.reduceat(z[:, None] * both, starts) for z in x.T[:RANDOM]], 1)
         gram, self.noise, self.between = both.T @ both, 1e-3, 1e-2 * np.eye(RANDOM)
         for _ in range(100):
-            inverse = np.linalg.inv(by_unit[..., :RANDOM] + self.noise * np.linalg.inv(self.between))
+            inverse = np.linalg.inv(
+                by_unit[..., :RANDOM] + self.noise * np.linalg.inv(self.between)
+            )
             left = gram - np.einsum("uij,uik->jk", by_unit, inverse @ by_unit, optimize=True)
             self.fixed = np.linalg.solve(left[:-1, :-1], left[:-1, -1])
             residual = np.r_[-self.fixed, 1]

@@ -19,6 +19,7 @@ SAMPLERS = {
     "student_t": lambda rng, eta: eta + 0.3 * rng.standard_t(2.5, eta.shape),
     "lognormal": lambda rng, eta: rng.lognormal(eta, 0.4),
     "gamma": lambda rng, eta: rng.gamma(3, np.exp(eta) / 3),
+    "growth": lambda rng, eta: 50 * rng.normal(1 + eta / 10, 0.04).cumprod(-1),
     "hurdle_lognormal": lambda rng, eta: rng.lognormal(eta, 0.4) * SAMPLERS["bernoulli"](rng, eta),
     "hurdle_gamma": lambda rng, eta: SAMPLERS["gamma"](rng, eta) * SAMPLERS["bernoulli"](rng, eta),
     "bernoulli": lambda rng, eta: rng.random(eta.shape) < 1 / (1 + np.exp(-eta)),

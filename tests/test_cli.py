@@ -200,3 +200,27 @@ def test_the_demo_names_the_extra_that_it_lacks(run, small_demo, monkeypatch):
     assert "MixedEffects" in printed
     assert 'pip install ".[demo]"' in printed
     assert not Path("demo-output").exists()
+
+
+def test_arms_and_doses_go_from_a_file_to_named_effects(few_steps, tmp_path, capsys):
+    data, out = tmp_path / "study.csv", tmp_path / "out"
+    assert main(f"simulate combined --units 60 --periods 5 --out {data}".split()) == 0
+    fitting = [
+        "fit",
+        str(data),
+        *capsys.readouterr().out.splitlines()[-1].split(),
+        "--out",
+        str(out),
+    ]
+    assert main([*fitting, "--set", "hours=many"]) == 1
+    assert "is a dose" in capsys.readouterr().err and not out.exists()
+    with few_steps():
+        assert main([*fitting, "--draws", "5"]) == 0
+    fit = cp.load(out / "fit.safetensors")
+    assert list(pd.read_csv(out / "effects.csv").contrast.unique()) == list(fit.contrasts())
+
+    asked = f"--set hours=observed*1.5 --set aid=1 --versus observed --draws 5 --out {out}/e.csv"
+    assert main(f"effects {out}/fit.safetensors {data} {asked}".split()) == 0
+    treatment = {"hours": cp.Shift(times=1.5), "aid": 1}
+    expected = fit.ite(pd.read_csv(data), draws=5, treatment=treatment, versus="observed").summary()
+    pd.testing.assert_series_equal(pd.read_csv(out / "e.csv")["mean"], expected["mean"], atol=1e-4)

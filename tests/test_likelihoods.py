@@ -202,6 +202,7 @@ def test_plans_and_trajectories_stay_within_the_support(sketched):
         "real": np.isfinite,
         "positive": lambda y: np.isfinite(y) & (y > 0),
         "hurdle": lambda y: np.isfinite(y) & (y >= 0) & (y == 0).any(),
+        "growth": np.isfinite,
         "count": lambda y: (y >= 0) & (y % 1 == 0),
         "binary": lambda y: (y == 0) | (y == 1),
     }[fit.model.likelihood.support]

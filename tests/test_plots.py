@@ -101,12 +101,9 @@ def test_ranked_effects_averages_supported_rows_only(fit, panel, effects):
 
 
 def test_ranked_effects_names_few_units_and_marks_those_without_support(fit, panel):
-    class Nowhere:
-        def by_row(self, records, propensity, units):
-            return np.zeros((len(records.panel), 2), bool)
-
+    nowhere = replace(fit.support, occurs=fit.support.occurs & False)
     few = panel.select([UNIT, "0", "1"])
-    ax = plots.ranked_effects(replace(fit, support=Nowhere()), few, ax=fresh())
+    ax = plots.ranked_effects(replace(fit, support=nowhere), few, ax=fresh())
     assert {tick.get_text() for tick in ax.get_xticklabels()} == {UNIT, "0", "1"}
     assert len(marked(ax, "x")) == 3
     assert legend(ax) == ["unsupported in every period"]

@@ -16,6 +16,7 @@ from torch import nn
 
 import cdvae_pyro as cp
 from cdvae_pyro.inference import nuts
+from cdvae_pyro.inference.stepwise import MOST_TERMS
 from cdvae_pyro.likelihoods import LIKELIHOODS, StudentT
 from cdvae_pyro.storage import container
 from cdvae_pyro.terms.terms import NormalScores
@@ -86,6 +87,7 @@ def frame():
     frame["x2"] = np.where(frame.index % 7, rng.normal(size=len(frame)), np.nan)
     frame["real"] = frame["outcome"]
     frame["positive"] = np.exp(frame["real"] / 4)
+    frame["growth"] = frame["positive"]
     frame["hurdle"] = frame["positive"] * (frame.index % 3 > 0)
     frame["count"] = rng.poisson(frame["positive"])
     frame["binary"] = (frame["real"] > frame["real"].median()).astype(int)
@@ -167,6 +169,10 @@ def test_the_file_holds_no_ids_and_does_not_grow_with_the_rows(frame, path, tmp_
     def numbers(file):
         description, tensors, _ = container.read(file)
         history = [column["tensor"] for column in description["history"].values()]
+        # The data choose the covariates' terms, up to a limit.
+        for regression in description["transition"]["regressions"]:
+            assert len(regression["terms"]) <= MOST_TERMS
+            history += [regression[part]["tensor"] for part in ("weights", "root", "spread")]
         return sum(t.numel() for name, t in tensors.items() if name not in history)
 
     assert numbers(tmp_path / "large") == numbers(path)

@@ -7,18 +7,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from cdvae_pyro.baselines.fit import BaselineFit, by_row
 from cdvae_pyro.baselines.inputs import Inputs
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms.contrasts import read_contrast
+from cdvae_pyro.terms.treatment import Treatment
 
 
 @dataclass(frozen=True)
 class CausalForest:
     """``CausalForestDML`` with boosted nuisance models, cross-fitted by unit.
 
-    It needs the extra ``cdvae_pyro[forest]``.
+    Combinations of arms are its categories. With a dose, its treatments are the same curves and
+    interactions that the library's own models have. It needs the extra ``cdvae_pyro[forest]``.
 
     Parameters
     ----------
@@ -46,21 +50,25 @@ class CausalForest:
             from econml.dml import CausalForestDML
             from sklearn.ensemble import HistGradientBoostingClassifier as Classifier
             from sklearn.ensemble import HistGradientBoostingRegressor as Regressor
+            from sklearn.multioutput import MultiOutputRegressor
         except ModuleNotFoundError as error:
             raise ImportError("CausalForest needs: pip install 'cdvae_pyro[forest]'") from error
 
         inputs, rows = Inputs.learn(panel), panel.complete
-        treatment = panel.treatment[rows]
-        half = np.repeat(panel.folds(2), panel.lengths)[rows]
-        if min(np.count_nonzero(treatment[half == h] == arm) for h in (0, 1) for arm in (0, 1)) < 2:
+        kind, half = inputs.treatment, np.repeat(panel.folds(2), panel.lengths)[rows]
+        values = kind.values(panel)[rows]
+        counts = pd.crosstab(half, kind.cell(values).numpy()).to_numpy()
+        if len(counts) < 2 or counts.min() < 2:
             raise PanelError(
-                "Cross-fitting splits the units in two, and each half needs outcomes under both "
-                f"values of {panel.columns.treatment!r}. This panel has too few units for that."
+                "Cross-fitting splits the units in two, and each half needs outcomes under all "
+                f"values of {panel.columns.title!r}. This panel has too few units for that."
             )
+        boosting = {"early_stopping": True, "max_iter": 500, "random_state": seed}
+        treatment, regressor = _encoded(kind, values), Regressor(**boosting)
         model = CausalForestDML(
-            model_y=Regressor(early_stopping=True, max_iter=500, random_state=seed),
-            model_t=Classifier(early_stopping=True, max_iter=500, random_state=seed),
-            discrete_treatment=True,
+            model_y=regressor,
+            model_t=MultiOutputRegressor(regressor) if kind.doses else Classifier(**boosting),
+            discrete_treatment=not kind.doses,
             n_estimators=self.trees,
             drate=False,
             n_jobs=1,
@@ -81,24 +89,41 @@ class ForestFit(BaselineFit):
     lags: int
     model: Any
 
-    def ite(self, panel: Panel, prob: float = 0.9) -> pd.DataFrame:
+    def ite(
+        self, panel: Panel, prob: float = 0.9, *, treatment: Any = None, versus: Any = None
+    ) -> pd.DataFrame:
         """Each row's effect, with EconML's confidence interval as ``lower`` and ``upper``.
 
         The interval treats rows as independent, and is for the mean effect of rows like this one.
         """
         if not 0 < prob < 1:
             raise SettingError(f"prob must lie between 0 and 1, not {prob}.")
-        inference = self.model.effect_inference(self.inputs.history(panel, self.lags))
+        kind = self.inputs.treatment
+        sides, blank = self._set(panel, read_contrast(kind, treatment, versus).sides)
+        treated, untreated = (_encoded(kind, side) for side in sides)
+        history = self.inputs.history(panel, self.lags)
+        inference = self.model.effect_inference(history, T0=untreated, T1=treated)
         estimates = np.array([inference.point_estimate, *inference.conf_int(alpha=1 - prob)])
-        mean, lower, upper = self.inputs.scale * estimates
+        mean, lower, upper = np.where(blank, np.nan, self.inputs.scale * estimates)
         return by_row(panel, mean=mean, lower=lower, upper=upper)
 
-    def _potential_outcomes(self, panel: Panel) -> np.ndarray:
+    def _expected(self, panel: Panel, treatments: list[Tensor]) -> list[np.ndarray]:
         """m(h) + (w − e(h)) τ(h), the partially linear model that the forest fits."""
-        history = self.inputs.history(panel, self.lags)
-        outcome = np.mean([model.predict(history) for model in self.model.models_y[0]], axis=0)
-        propensity = np.mean(
-            [model.predict_proba(history)[:, 1] for model in self.model.models_t[0]], axis=0
+        history, kind, model = (
+            self.inputs.history(panel, self.lags),
+            self.inputs.treatment,
+            self.model,
         )
-        effect = self.model.effect(history)
-        return np.column_stack([outcome + (arm - propensity) * effect for arm in (0, 1)])
+        outcome = np.mean([each.predict(history) for each in model.models_y[0]], axis=0)
+        assigned = [
+            each.predict(history) if kind.doses else each.predict_proba(history)[:, 1:]
+            for each in model.models_t[0]
+        ]
+        slopes = model.const_marginal_effect(history).reshape(len(history), -1)
+        terms = (_encoded(kind, values) for values in treatments)
+        terms = (x if kind.doses else model.transformer.transform(x[:, None]) for x in terms)
+        return [outcome + ((x - np.mean(assigned, 0)) * slopes).sum(1) for x in terms]
+
+
+def _encoded(kind: Treatment, values: Tensor) -> np.ndarray:
+    return (kind.basis(values) if kind.doses else kind.cell(values)).numpy()

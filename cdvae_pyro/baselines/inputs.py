@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms.calendar import Calendar
 from cdvae_pyro.terms.covariates import Covariate, carry_forward
+from cdvae_pyro.terms.treatment import Treatment
 
 
 def lagged(values: np.ndarray, panel: Panel, lag: int = 1) -> np.ndarray:
@@ -21,6 +24,7 @@ def lagged(values: np.ndarray, panel: Panel, lag: int = 1) -> np.ndarray:
 class Inputs:
     """The scales and levels of a training panel."""
 
+    treatment: Treatment
     covariates: tuple[Covariate, ...]
     calendar: Calendar
     has_exposure: bool
@@ -31,21 +35,28 @@ class Inputs:
     def learn(cls, panel: Panel) -> Self:
         """Read them off a panel, which must be able to show an effect."""
         rows = panel.complete
-        if len(np.unique(panel.treatment[rows])) < 2:
-            raise PanelError(
-                f"Outcome {panel.columns.outcome!r} is not recorded under both values of "
-                f"{panel.columns.treatment!r}, so no effect can be learned."
-            )
+        for name, values in zip(panel.labels, panel.by_column[rows].T, strict=True):
+            if len(np.unique(values)) < 2:
+                raise PanelError(
+                    f"Outcome {panel.columns.outcome!r} is not recorded under both values of "
+                    f"{name!r}, or under any two, so no effect can be learned."
+                )
         outcome = panel.outcome[rows]
         if outcome.min() == outcome.max():
             raise PanelError(f"Outcome {panel.columns.outcome!r} never varies. Check the column.")
         covariates = tuple(Covariate.learn(panel, name) for name in panel.columns.covariates)
         has_exposure = panel.exposure is not None
-        return cls(covariates, Calendar.learn(panel), has_exposure, outcome.mean(), outcome.std())
+        scales = Calendar.learn(panel), has_exposure, outcome.mean(), outcome.std()
+        return cls(Treatment.learn(panel), covariates, *scales)
 
     def outcome(self, panel: Panel) -> np.ndarray:
         """Standardised outcomes, NaN where blank."""
         return ((panel.outcome - self.centre) / self.scale).astype(np.float32)
+
+    def cells(self, treatment: Tensor) -> Tensor:
+        """Each combination of arms as its number, and NaN if any treatment is blank."""
+        blank = self.treatment.split(treatment).isnan().any(-1)
+        return torch.where(blank, torch.nan, self.treatment.cell(treatment.nan_to_num()))
 
     def known_before(self, panel: Panel) -> np.ndarray:
         """What a row shows before its treatment: covariates, time since the last row, exposure."""
@@ -66,13 +77,14 @@ class Inputs:
         return np.column_stack(columns).astype(np.float32)
 
     def known_after(self, panel: Panel) -> np.ndarray:
-        """What a row adds to later histories, as three columns.
+        """What a row adds to later histories.
 
-        They are the treatment (1, −1, or 0 if blank), the latest recorded outcome, and whether
+        Its columns are the treatments' codes (0 if blank), the latest recorded outcome, and whether
         that outcome is this row's own.
         """
         outcome = self.outcome(panel)
-        columns = [2 * panel.treatment - 1, carry_forward(outcome, panel), ~np.isnan(outcome)]
+        code = self.treatment.code(self.treatment.values(panel)).numpy()
+        columns = [code, carry_forward(outcome, panel), ~np.isnan(outcome)]
         return np.nan_to_num(np.column_stack(columns))
 
     def history(self, panel: Panel, lags: int) -> np.ndarray:

@@ -8,7 +8,6 @@ from typing import ClassVar
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cdvae_pyro.baselines.inputs import Inputs, lagged
 from cdvae_pyro.baselines.recurrent_fit import RecurrentFit
@@ -28,8 +27,8 @@ class _EncoderDecoder(ABC):
     horizon: int = 5
     search: Search = field(default_factory=Search, repr=False)
 
-    #: How many columns of `Inputs.known_after` the decoder reads from the previous step.
-    _fed_back: ClassVar[int]
+    #: Whether the decoder reads the previous step's outcome, besides its treatments.
+    _feeds_back: ClassVar[bool]
 
     def __post_init__(self) -> None:
         if self.horizon < 0:
@@ -44,18 +43,21 @@ class _EncoderDecoder(ABC):
     def fit(self, panel: Panel, seed: int = 0) -> RecurrentFit:
         """Fit on four fifths of the units; the rest stop training and choose the settings."""
         inputs, records = Inputs.learn(panel), Spans.records(panel)
+        if inputs.treatment.doses:
+            raise SettingError(f"{type(self).__name__} takes arms, and no Dose. CausalForest does.")
         after = inputs.known_after(panel)
         encoding = Problem(
             "outcome",
             records,
             torch.tensor(inputs.history(panel, lags=1)),
-            torch.tensor(panel.treatment),
+            inputs.cells(inputs.treatment.values(panel)),
+            len(inputs.treatment.cells),
             torch.tensor(inputs.outcome(panel)),
         )
         decoding = replace(
             encoding,
             spans=records.windows(self.horizon),
-            inputs=torch.tensor(lagged(after, panel)[:, : self._fed_back]),
+            inputs=torch.tensor(lagged(after, panel)[:, : None if self._feeds_back else -2]),
         )
         trials: list[Trial] = []
 
@@ -91,7 +93,7 @@ class RMSM(_EncoderDecoder):
         The candidate settings of each network.
     """
 
-    _fed_back = 1
+    _feeds_back = False
 
     def _adjust(
         self, encoding: Problem, decoding: Problem, solve: Solver
@@ -99,10 +101,7 @@ class RMSM(_EncoderDecoder):
         def surprise(inputs: Tensor, stage: str) -> Tensor:
             """−log P(w_t | inputs so far), or 0 where the treatment is blank."""
             network = solve(replace(encoding, target="treatment", inputs=inputs), stage)
-            log_odds = network.log_odds(network.read(inputs, encoding.spans))[:, 0]
-            return binary_cross_entropy_with_logits(
-                log_odds, encoding.treatment, reduction="none"
-            ).nan_to_num()
+            return network.surprise(network.read(inputs, encoding.spans), encoding.treatment)
 
         log_ratio = -surprise(decoding.inputs, "numerator")
         log_ratio += surprise(encoding.inputs, "denominator")
@@ -140,7 +139,7 @@ class CRN(_EncoderDecoder):
         The candidate settings of each network.
     """
 
-    _fed_back = 3
+    _feeds_back = True
 
     def _adjust(
         self, encoding: Problem, decoding: Problem, solve: Solver

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from cdvae_pyro.baselines.sequences import SequenceNetwork, Spans, reverse_gradient
 from cdvae_pyro.errors import DivergenceError, PanelError, SettingError
@@ -89,7 +88,9 @@ class Problem:
     target: Literal["treatment", "outcome", "balanced"]
     spans: Spans
     inputs: Tensor
+    #: Each row's combination of arms, and how many of those there are.
     treatment: Tensor
+    arms: int
     outcome: Tensor
     #: Maps a batch's ``(span, step)`` rows to the weights of their squared errors.
     weigh: Callable[[Tensor], Tensor] | None = None
@@ -104,7 +105,9 @@ class Problem:
     def network(self, setting: Setting) -> SequenceNetwork:
         """An untrained network of the right widths."""
         context = 0 if self.context is None else self.context.shape[1]
-        return SequenceNetwork(self.inputs.shape[1], setting.hidden, setting.dropout, context)
+        return SequenceNetwork(
+            self.inputs.shape[1], setting.hidden, self.arms, setting.dropout, context
+        )
 
     def counted(self, rows: Tensor, present: Tensor) -> Tensor:
         """The cells with a target. A window ends at its first blank treatment."""
@@ -121,19 +124,15 @@ class Problem:
         counted = self.counted(rows, present)
         representation = network(self.inputs[rows], state)[0][counted]
         treatment, outcome = self.treatment[rows[counted]], self.outcome[rows[counted]]
-
-        def cross_entropy(representation: Tensor) -> Tensor:
-            log_odds = network.log_odds(representation)[:, 0]
-            return binary_cross_entropy_with_logits(log_odds, treatment, reduction="none")
-
         if self.target == "treatment":
-            return cross_entropy(representation)
-        untreated, treated = network.outcomes(representation).T
-        losses = (untreated.lerp(treated, treatment) - outcome) ** 2
+            return network.surprise(representation, treatment)
+        losses = (network.outcome(representation, treatment) - outcome) ** 2
         if self.weigh is not None:
             losses = losses * self.weigh(rows)[counted]
         if self.target == "balanced" and reversal is not None:
-            losses = losses + cross_entropy(reverse_gradient(representation, reversal))
+            losses = losses + network.surprise(
+                reverse_gradient(representation, reversal), treatment
+            )
         return losses
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
 
 from cdvae_pyro.panel.panel import Panel
 
@@ -56,19 +57,23 @@ def reverse_gradient(values: Tensor, strength: float) -> Tensor:
 
 
 class SequenceNetwork(nn.Module):
-    """An LSTM's representation of the history, with heads for the treatment and both outcomes.
+    """An LSTM's representation of the history, with heads for the arm and for each arm's outcome.
 
     Parameters
     ----------
     inputs, hidden : int
         The widths of a step's input and of every layer.
+    arms : int
+        The number of combinations of the treatments' arms.
     dropout : float
         The share of the LSTM's outputs dropped in training, the same ones at every step.
     context : int
         For a decoder, the width of the vector from which its memory starts.
     """
 
-    def __init__(self, inputs: int, hidden: int, dropout: float, context: int = 0) -> None:
+    def __init__(
+        self, inputs: int, hidden: int, arms: int, dropout: float, context: int = 0
+    ) -> None:
         super().__init__()
 
         def head(outputs: int) -> nn.Module:
@@ -77,9 +82,18 @@ class SequenceNetwork(nn.Module):
         self.lstm = nn.LSTM(inputs, hidden, batch_first=True)
         self.dropout = nn.Dropout1d(dropout)
         self.represent = nn.Sequential(nn.Linear(hidden, hidden), nn.ELU())
-        self.outcomes, self.log_odds = head(2), head(1)
+        self.outcomes, self.log_odds = head(arms), head(arms - 1)
         if context:
             self.adapter = nn.Sequential(nn.Linear(context, 2 * hidden), nn.ELU())
+
+    def surprise(self, representation: Tensor, arm: Tensor) -> Tensor:
+        """−log P(arm) for ``(row, hidden)`` representations, and 0 where the arm is blank."""
+        log_odds = pad(self.log_odds(representation), (1, 0))
+        return cross_entropy(log_odds, arm.nan_to_num(-1).long(), ignore_index=-1, reduction="none")
+
+    def outcome(self, representation: Tensor, arm: Tensor) -> Tensor:
+        """The expected outcome of each row under its arm."""
+        return self.outcomes(representation).gather(1, arm.long()[:, None])[:, 0]
 
     def start(self, context: Tensor) -> State:
         """A decoder's first state, from ``(span, context)``."""

@@ -14,7 +14,9 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
-    options = parser().parse_args(argv)
+    options = (arguments := parser()).parse_args(argv)
+    if options.command == "fit" and not options.treatments:
+        arguments.error("fit needs at least one of --treatment, --arms and --dose")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A column name that the terminal cannot show must not end a long run.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

@@ -16,6 +16,8 @@ SCENARIOS = (
     "exponential", "counts", "binary", "mixed_linear", "homogeneous", "responsive", "confounded",
     "absorbing", "calendar", "drifting", "autoregressive",
 )  # fmt: skip
+#: The simulations with other treatments than one that is on or off.
+STUDIES = ("doses", "diets", "combined", "tumour")
 _FILE = "a CSV, TSV, Excel, Parquet or Stata file with one row per unit and period"
 
 
@@ -56,10 +58,22 @@ def _fit(command: argparse.ArgumentParser) -> None:
     for role, holds in {
         "unit": "each row's unit",
         "time": "its period",
-        "treatment": "its treatment, which takes two values",
         "outcome": "its outcome",
     }.items():
         columns.add_argument(f"--{role}", required=True, metavar="COLUMN", help=holds)
+    for option, holds in {
+        "treatment": "a treatment that takes two values",
+        "arms": "a treatment with several arms, as COLUMN or COLUMN=REFERENCE",
+        "dose": "a treatment that is an amount",
+    }.items():
+        columns.add_argument(
+            f"--{option}",
+            dest="treatments",
+            type=lambda text, option=option: (option, text),  # type: ignore[misc]
+            action="append",
+            metavar="COLUMN",
+            help=f"{holds}; give one or more of these three",
+        )
     columns.add_argument(
         "--covariates",
         type=_names,
@@ -112,7 +126,9 @@ def _effects(command: argparse.ArgumentParser) -> None:
 
 
 def _simulate(command: argparse.ArgumentParser) -> None:
-    command.add_argument("scenario", choices=SCENARIOS, metavar="SCENARIO", help="%(choices)s")
+    command.add_argument(
+        "scenario", choices=SCENARIOS + STUDIES, metavar="SCENARIO", help="%(choices)s"
+    )
     for size in ("--units", "--periods"):
         command.add_argument(size, type=int, metavar="N", help="default: the scenario's own")
     _table_out(command, "panel.csv")
@@ -136,6 +152,13 @@ def _drawing(command: argparse.ArgumentParser) -> None:
         default="all",
         help="use each unit's whole record, to look back (the default), or its past, to decide",
     )
+    for option, holds in {
+        "set": "the treatment whose effect is wanted: an arm, a dose, observed, observed+5 or "
+        "observed*1.1; repeat it as COLUMN=VALUE for several treatments; default: each arm, and a "
+        "modest shift of each dose",
+        "versus": "what that is against; default: the reference arm, no dose or no shift",
+    }.items():
+        group.add_argument(f"--{option}", action="append", metavar="VALUE", help=holds)
     group.add_argument("--draws", type=int, default=400, metavar="N", help="default: 400")
 
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cdvae_pyro as cp
 from cdvae_pyro.arguments import MOST_DRAWS, check_whole
-from cdvae_pyro.cli import messages
+from cdvae_pyro.cli import messages, treatments
 from cdvae_pyro.cli.outputs import check_free, unused, with_folder
 
-_ROLES = ("unit", "time", "treatment", "outcome", "covariates", "exposure", "treated")
+if TYPE_CHECKING:
+    from cdvae_pyro.terms.contrasts import Contrast
+
+_ROLES = ("unit", "time", "outcome", "covariates", "exposure", "treated")
 
 
 def demo(options: Namespace) -> None:
@@ -36,7 +39,9 @@ def fit(options: Namespace) -> None:
     if options.model == "mixed" and options.latent != "static":
         raise cp.SettingError("--latent drifting needs --model cdvae.")
     check_whole("--draws", options.draws, 1, MOST_DRAWS)
-    panel = _read(options, {role: getattr(options, role) for role in _ROLES})
+    roles = {role: getattr(options, role) for role in _ROLES}
+    panel = _read(options, roles | {"treatment": treatments.kinds(options.treatments)})
+    asked = treatments.before_fitting(panel, options)
 
     estimator = (
         cp.MixedEffects(options.likelihood)
@@ -54,8 +59,9 @@ def fit(options: Namespace) -> None:
     if fitted.run.stopped == "interrupted":
         raise KeyboardInterrupt(f"The best fit so far is in {saved}; cdvae-pyro effects reads it.")
 
-    _write_effects(fitted, panel, table, options)
-    print(_average(fitted, panel))
+    _write_effects(fitted, panel, asked, table, options)
+    for contrast in asked:
+        print(_average(fitted, panel, contrast, named=treatments.need_names(panel, options)))
     _write_report(fitted, panel, page, options)
 
 
@@ -66,22 +72,31 @@ def effects(options: Namespace) -> None:
     fitted = cp.load(options.fit)
     panel = _read(options, asdict(fitted.encoding.columns))
     print(messages.as_options(repr(fitted)))
-    _write_effects(fitted, panel, options.out, options)
+    asked = treatments.contrasts(fitted.encoding.treatment, options)
+    _write_effects(fitted, panel, asked, options.out, options)
 
 
 def simulate(options: Namespace) -> None:
-    """Write a scenario's panel, with each row's true effect."""
+    """Write a scenario's panel, with each row's true effect if there is only one."""
     check_free([options.out], overwrite=options.overwrite)
     from cdvae_pyro.data.writing import write_table
 
     given = {name: getattr(options, name) for name in ("units", "periods", "seed")}
-    scenario = cp.simulate.SCENARIOS[options.scenario]
-    simulation = scenario(**{name: value for name, value in given.items() if value is not None})
-    write_table(simulation.frame.assign(true_effect=simulation.effect), with_folder(options.out))
+    given = {name: value for name, value in given.items() if value is not None}
+    simulation: Any
+    if scenario := cp.simulate.SCENARIOS.get(options.scenario):
+        simulation = scenario(**given)
+        frame = simulation.frame.assign(true_effect=simulation.effect)
+        family = f" --likelihood {simulation.likelihood}"
+    else:  # These have no one true effect.
+        simulation = getattr(cp.simulate, options.scenario.title())(**given)
+        frame, family = simulation.frame, ""
+    write_table(frame, with_folder(options.out))
+    columns = simulation.panel.columns
     print(f"Wrote {options.out}: {simulation!r}. To fit it, use")
     print(
-        "  --unit unit --time time --treatment treatment --outcome outcome "
-        f"--covariates {','.join(simulation.covariates)} --likelihood {simulation.likelihood}"
+        f"  --unit unit --time time {treatments.as_options(columns.kinds)} --outcome "
+        f"{columns.outcome} --covariates {','.join(columns.covariates)}{family}"
     )
 
 
@@ -92,21 +107,32 @@ def _read(options: Namespace, roles: dict[str, Any]) -> cp.Panel:
     return panel
 
 
-def _write_effects(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespace) -> None:
+def _write_effects(
+    fitted: cp.Fit, panel: cp.Panel, asked: list[Contrast], path: Path, options: Namespace
+) -> None:
+    import pandas as pd
+
     from cdvae_pyro.data.writing import write_table
 
-    summary = fitted.ite(panel, options.given, options.draws, options.seed).summary()
+    tables, drawing = [], (panel, options.given, options.draws, options.seed)
+    for contrast in asked:
+        effects = fitted.ite(*drawing, treatment=contrast.treatment, versus=contrast.versus)
+        tables.append(effects.summary())
+        if treatments.need_names(panel, options):
+            tables[-1].insert(2, "contrast", str(contrast))
+    summary = pd.concat(tables)
     write_table(summary, with_folder(path))
     print(f"Wrote {path}: {len(summary):,} rows, of which {summary['supported'].sum():,} supported")
 
 
-def _average(fitted: cp.Fit, panel: cp.Panel) -> str:
+def _average(fitted: cp.Fit, panel: cp.Panel, contrast: Contrast, *, named: bool) -> str:
     try:
-        average = fitted.average_effect(panel).iloc[0]
-        estimate, lower, upper = average[["estimate", "lower", "upper"]]
+        table = fitted.average_effect(panel, treatment=contrast.treatment, versus=contrast.versus)
+        estimate, lower, upper = table.iloc[0][["estimate", "lower", "upper"]]
     except cp.PanelError as error:
         return str(error)
-    return f"Average effect: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})"
+    of = f" of {contrast}" * named
+    return f"Average effect{of}: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})"
 
 
 def _write_report(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespace) -> None:

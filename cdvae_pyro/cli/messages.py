@@ -2,13 +2,22 @@
 
 import re
 import sys
+from typing import Any
 
 from cdvae_pyro.errors import CdvaeError
 
 _KEYWORDS = "treated|exposure|sheet|decimal|encoding|likelihood|device"
 #: The library's advice names keywords, and the command's must name options.
-_REWORDINGS = (
+_REWORDINGS: tuple[tuple[str, Any], ...] = (
     (r"dayfirst=True or False( to read_panel[^,]*)?", "--dayfirst or --no-dayfirst"),
+    (r"treatment=(Arms|Dose)\((.+?)\)(?= if)", lambda found: f"--{found[1].lower()} {found[2]}"),
+    (r"write Dose\(column\)", "write --dose COLUMN"),
+    (r"Arms\(column, reference=...\)", "--arms COLUMN=REFERENCE"),
+    (r"cp.Shift\(by=...\)", "observed+5"),
+    (r"^treatment(\[.+?\])?(?= holds)", "--set"),
+    (r"^versus(\[.+?\])?(?= holds)", "--versus"),
+    (r"(?<!\S)treatment=", "--set "),
+    (r"(?<!\S)versus=", "--versus "),
     (rf"(?<!\S)({_KEYWORDS})=(?=['\"\w])", r"--\1 "),
     (rf"(?<!\S)({_KEYWORDS})=", r"--\1"),
     (r'CDVAE\(latent="drifting"\)', "--latent drifting"),

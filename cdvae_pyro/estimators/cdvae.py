@@ -159,7 +159,7 @@ class CDVAE(Estimator):
 
 
 def _effects(kind: Treatment) -> tuple[tuple[tuple[int, ...], ...], int]:
-    """One free effect for each treatment, which its arms share, and a shrunk one for other terms."""
+    """One free effect for each treatment, which its arms share, and shrunk ones for the rest."""
     groups: dict[tuple[int, bool], tuple[int, ...]] = {}
     for k, (i, arm) in enumerate(kind.mains):
         groups[i, arm > 0] = (*groups.get((i, arm > 0), ()), k)

@@ -77,18 +77,25 @@ def _grows(panel: Panel) -> bool:
     skewed than errors of its log.
     """
     outcome = np.where(panel.outcome > 0, panel.outcome, np.nan)
-    before = np.where(np.diff(panel.unit_of_row, prepend=-1) == 0, np.roll(panel.outcome, 1), np.nan)
+    before = np.where(
+        np.diff(panel.unit_of_row, prepend=-1) == 0, np.roll(panel.outcome, 1), np.nan
+    )
     ratios = outcome / np.where(before > 0, before, np.nan)
     if (outcome[before == 0] > 0).any() or np.mean(ratios[panel.complete] > 0) < 0.5:
         return False
 
-    (plain, sizes, rows), (logs, log_sizes, _), (shares, share_sizes, _) = (
-        _errors(panel, np.where(ratios > 0, values, np.nan)) for values in (outcome, np.log(outcome), ratios)
+    (plain, sizes, rows), (logs, *_), (shares, share_sizes, _) = (
+        _errors(panel, np.where(ratios > 0, values, np.nan))
+        for values in (outcome, np.log(outcome), ratios)
     )
     if not shares.std() > 1e-6:
         return False
-    gain = np.log(abs(plain / sizes).mean() * sizes / (abs(shares / share_sizes).mean() * share_sizes * before[rows]))
-    return gain.mean() > 10 * MARGIN and _skew(shares / share_sizes) < _skew(logs / log_sizes)
+    gain = np.log(
+        abs(plain / sizes).mean()
+        * sizes
+        / (abs(shares / share_sizes).mean() * share_sizes * before[rows])
+    )
+    return gain.mean() > 10 * MARGIN and _skew(shares) < _skew(logs)
 
 
 def _skew(errors: np.ndarray) -> float:

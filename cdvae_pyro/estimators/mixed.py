@@ -37,7 +37,8 @@ class MixedEffects(Estimator):
 
         η_t = β0 + a0 + γ1 y_t−1 + γ2 y_t−2 + β3 x_t + w_t (β4 + a2 + β1 y_t−1 + (β2 + a1) x_t)
 
-    It is unweighted, with β = 1, and returns the same kind of fit as :class:`CDVAE`.
+    With arms, a dose or several treatments, each has such a bracket, and the previous row's join
+    the baseline. It is unweighted, with β = 1, and returns the same kind of fit as :class:`CDVAE`.
 
     Parameters
     ----------
@@ -45,7 +46,8 @@ class MixedEffects(Estimator):
         As for :class:`CDVAE`.
     random_slopes : sequence of str, optional
         The covariates that have an a1. By default, the numeric ones that change within units, or
-        none if there are more than 12, counted once for each arm and dose. The random intercept a0 and treatment effect a2 always stay.
+        none if there are more than 12, counted once for each arm and dose. The random intercept a0
+        and treatment effect a2 always stay.
     priors : Priors
     """
 
@@ -95,7 +97,10 @@ class MixedEffects(Estimator):
     def decoder(self, encoding: Encoding) -> Linear:
         at = encoding.inputs.positions
         shared, lags = at(Intercept, Covariates), at(OutcomeLags)
-        baseline, effect = (*shared, *lags, *at(Zeros, Start)), (*shared, *lags[:1])
+        # The classical model of one on-off treatment has no term for its past.
+        classical = isinstance(encoding.columns.treatment, str)
+        earlier = [] if classical else encoding.previous_treatment()
+        baseline, effect = (*shared, *earlier, *lags, *at(Zeros, Start)), (*shared, *lags[:1])
         priors, widest = self.priors, 1 / encoding.outcome.spread
         if encoding.outcome.link.exponential and priors == Priors():
             # A coefficient that few rows inform keeps its prior, whose exponential has a huge mean.

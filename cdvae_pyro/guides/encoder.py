@@ -147,7 +147,9 @@ class EncoderGuide(AmortisedGuide):
         return torch.stack([encoder.side_loss(rows, batch.observed) for encoder in self.encoders])
 
     def _rows(self, batch: Batch) -> Tensor:
-        surprise = (self.model.likelihood.link.on_eta(batch.outcome, batch.previous) - batch.anchor) / batch.spread
+        surprise = (
+            self.model.likelihood.link.on_eta(batch.outcome, batch.previous) - batch.anchor
+        ) / batch.spread
         code, surprise = self.model.encoding.treatment.code(batch.treatment), surprise[..., None]
         rows = torch.cat([batch.read(self.reads), code, surprise, code * surprise], -1)
         return rows.clamp(-self.bound, self.bound) * batch.observed[..., None]

@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     gain: Tensor
     #: What each effect is multiplied by, less the propensity's mean of that.
     contrast: Tensor  # (row, effect)
-    #: Parts of each effect: the additive terms', the hidden layers', and u's given the past and all.
+    #: Each effect's parts: the additive terms', the hidden layers', u's given the past and all.
     sources: Tensor  # (row, effect, 4)
 
 

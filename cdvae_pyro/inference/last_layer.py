@@ -22,8 +22,8 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     short. Rows are unweighted here: weights train the networks, and must not temper a posterior.
     """
     sides = ensemble.model.decoder.sides
-    parts = [(k, c) for side in sides for k, part in enumerate(side.last_layer()) for c in part]
-    columns, sizes = [c for _, c in parts], [len(c.layer.family) for _, c in parts]
+    columns = [column for side in sides for part in side.last_layer() for column in part]
+    sizes = [len(column.layer.family) for column in columns]
     weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1).double()
     hessian, gradient = _quadratic(ensemble, records, weights, ranks)
     natural = gradient[..., None] + hessian @ weights[..., None]
@@ -35,7 +35,14 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
             layer.weight[..., output] = part
     # An effect's weight that was shrunk away is not known to be 0, only to be too small to detect.
     undetected = 1 / (hessian.diagonal(dim1=-2, dim2=-1) + 100)
-    doubtful = torch.cat([layer.learned[:, i] & (k > 0) for k, (layer, i) in parts])
+    # An effect that is shrunk even in its intercept, such as a bend, may well be absent altogether.
+    main = [
+        k > 0 and not part[0].learned[:1].any()
+        for side in sides
+        for k, part in enumerate(side.last_layer())
+        for _ in part
+    ]
+    doubtful = torch.cat([column.learned & own for column, own in zip(columns, main, strict=True)])
     factor = _cholesky(hessian, prior.maximum(undetected * doubtful))
     identity = torch.eye(sum(sizes)).to(factor)
     return torch.linalg.solve_triangular(factor.mT, identity, upper=True).float()

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from cdvae_pyro.models.transition import Atom, Product, design
 
+#: The most terms of one regression, unless more are forced.
+MOST_TERMS = 40
+
 
 def forward(
     gram: np.ndarray, cross: np.ndarray, total: float, rows: int, forced: list[int], penalty: float
@@ -18,7 +21,7 @@ def forward(
     """
     chosen: list[int] = []
     left, cross, residual, factors = gram.diagonal().copy(), cross.copy(), total, gram[:0]
-    for step in range(len(forced) + 24):
+    for step in range(max(len(forced), MOST_TERMS)):
         gains = np.where(left > 1e-4 * gram.diagonal() + 1e-6, cross**2 / left.clip(min=1e-9), 0)
         best = forced[step] if step < len(forced) else int(gains.argmax())
         noise = (residual + 1e-5 * total) / max(rows - len(chosen), 1) + 1e-10
@@ -57,6 +60,8 @@ def grown(
         have = design(terms, values)
         inverse = torch.linalg.inv((have @ have.T).double() + 1e-3 * torch.eye(len(have)))
         residual = target - (inverse @ (have @ target).double()).float() @ have
+        # A few wild values must not get terms of their own.
+        residual = residual.clamp(-4 * residual.std(), 4 * residual.std())
         parents = [
             terms[0],
             *((line,) for line in lines),
@@ -71,7 +76,9 @@ def grown(
         ]
         best += [(best[0][0], i) for i, atom in enumerate(atoms) if atom[0] == atoms[best[0][1]][0]]
         tried = tuple((*parents[parent][: 3 * (parent > 0)], atoms[atom]) for parent, atom in best)
-        columns = torch.cat([have, design(tried, values), residual[None]])
+        columns = design(tried, values)
+        columns *= columns.count_nonzero(1)[:, None] >= 20
+        columns = torch.cat([have, columns, residual[None]])
         gram = (columns @ columns.T).double().numpy()
         known, penalty = [*range(len(terms))], 4 + 2 * math.log(scores.numel())
         chosen = forward(gram[:-1, :-1], gram[-1, :-1], gram[-1, -1], len(target), known, penalty)

@@ -78,7 +78,7 @@ class Gamma(Likelihood):
 
 
 class Growth(Likelihood):
-    """y ~ Normal(η y_t−1, σ y_t−1): changes, effects and noise are all shares of the outcome before.
+    """y ~ Normal(η y_t−1, σ y_t−1): changes, effects and noise are shares of the outcome before.
 
     The noise stops shrinking at a learned floor, where rounding or a limit of detection takes over.
     """

@@ -50,6 +50,8 @@ class Propensity(nn.Module):
         self.calendar = CalendarTerm(members, encoding.calendar.periods, size)
         self.staying_calendar = CalendarTerm(members, encoding.calendar.periods, self.arms)
         self.skip.fix(0, slice(None))
+        if self.doses:  # With no dose to go by, the history counts otherwise.
+            self.afresh = Dense(members, hidden.families, 2 * len(self.doses))
 
     def forward(self, batch: Batch) -> TreatmentLaw:
         """The distribution of each row's treatment, ``(member, unit, time)``."""
@@ -69,17 +71,20 @@ class Propensity(nn.Module):
         if not self.doses:
             return found
         columns = list(found.unbind(-1))
-        for i, own in self.doses.items():
-            anchor, spread = self.first_guess(batch, i)
+        for (i, own), afresh in zip(
+            self.doses.items(), self.afresh(inputs).split(2, -1), strict=True
+        ):
+            anchor, spread, given = self.first_guess(batch, i)
             location, noise, *slopes = columns[own]
+            location, noise = location + afresh[..., 0] * ~given, noise + afresh[..., 1] * ~given
             intercept = self.skip.weight[:, :1, own.start + 1, None]
             noise = bounded(noise - intercept, plan.noise_range) + intercept + spread.log()
             columns[own] = [anchor + spread * location, noise, *(spread * x for x in slopes)]
         return torch.stack(columns).movedim(0, -1)
 
-    def first_guess(self, batch: Batch, i: int) -> tuple[Tensor, Tensor]:
-        """The score that a dose's previous value suggests, and the typical error of that."""
+    def first_guess(self, batch: Batch, i: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The score that the previous dose suggests, its typical error, and whether there was any."""
         dose = self.treatment.doses[i]
         previous, given = self.treatment.coded_dose(batch.previous_treatment, i)
         anchor = dose.persistence * dose.score(previous).clamp(-5, 5) * given
-        return anchor, torch.where(given, dose.spread, 1.0)
+        return anchor, torch.where(given, dose.spread, 1.0), given

@@ -187,7 +187,9 @@ class Decoded:
         baseline, *effects = (part.movedim(-1, 0) for part in self.parts)
         added = torch.stack([values.expand_as(baseline[0]) for values in known.values()])
         parts = torch.cat([baseline, added]), *(torch.cat([x, 0 * added]) for x in effects)
-        return replace(self, parts=tuple(x.movedim(0, -1) for x in parts), names=(*self.names, *known))
+        return replace(
+            self, parts=tuple(x.movedim(0, -1) for x in parts), names=(*self.names, *known)
+        )
 
     def fixed_at(self, arm: Arm) -> Decoded:
         """The same rows, with this linear arm as their predictor under any treatment."""

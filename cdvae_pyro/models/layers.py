@@ -83,6 +83,11 @@ class Column(NamedTuple):
     layer: Dense
     output: int
 
+    @property
+    def learned(self) -> Tensor:
+        """Which of these weights have a learned prior variance."""
+        return self.layer.learned[:, self.output]
+
 
 class Curves(Dense):
     """A smooth function of each of some standardised inputs, added up.

@@ -28,7 +28,7 @@ class Motion:
     values: tuple[float, ...]
     whole: bool
     nonnegative: bool
-    #: On a log scale, η and the covariate's own signal are ``(log(value + lift) - centre) / scale``.
+    #: On a log scale, η and the covariate's signal are ``(log(value + lift) - centre) / scale``.
     lift: float = 0.0
     centre: float = 0.0
     scale: float = 1.0

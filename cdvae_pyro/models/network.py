@@ -13,6 +13,7 @@ from cdvae_pyro.models.layers import CalendarTerm, Column, Curves, Dense, bounde
 from cdvae_pyro.models.members import PerMember
 from cdvae_pyro.models.representations import representation
 from cdvae_pyro.terms import Batch, Encoding
+from cdvae_pyro.terms.terms import Start, Timing
 
 
 class NetworkDecoder(Decoder):
@@ -57,8 +58,8 @@ class NetworkDecoder(Decoder):
         self.register_buffer("log_units", encoding.inputs.scale[[*plan.stretching]], False)
         self.unseen_shocks = (sum(c.layer.weight.shape[1] for c in self.last_layer()[0]) - 2,)
 
-        # The main intercepts are never shrunk, or the average effect would be pulled toward 0. Nor is the
-        # propensity's term in the baseline, which in effect centres the treatment on it.
+        # The main intercepts are never shrunk, or the average effect would be pulled toward 0. Nor
+        # is the propensity's term in the baseline, which in effect centres the treatment on it.
         self.skip.fix(0, slice(1 + self.linear_dim, outputs))
         self.steady.fix(slice(1), slice(1 + plan.free))
         self.steady.fix(slice(None), 0)
@@ -66,6 +67,14 @@ class NetworkDecoder(Decoder):
         # The loadings' intercepts grow slowly from 0, and a learned variance would shut them out.
         for part, first in enumerate(range(1, parts * outputs, outputs)):
             self.skip.fix(0, slice(first, first + self.linear_dim), 0.1 if part else 1.0)
+        # Rows that lack a past are often all in one arm, and an effect's loadings and noise would
+        # then take a share of what their baseline needs.
+        at = encoding.inputs.positions
+        lacking = [
+            i for i, x in enumerate(plan.hidden.reads) if x in at(Start) + at(Timing, column=0)
+        ]
+        for first in range(outputs, parts * outputs, outputs):
+            self.skip.fix(lacking, slice(first + 1, first + outputs), 1e-8)
         with torch.no_grad():
             # With loadings of exactly 0 the guide would hear nothing, and u would never be used.
             constants = self.skip.weight[:, 0].view(members, parts, outputs)

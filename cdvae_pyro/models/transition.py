@@ -61,7 +61,7 @@ def sources(row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...]) 
 
 @dataclass(frozen=True)
 class Regression:
-    """Some neighbouring outputs, each its covariate's signal, or 0 if not ``anchored``, plus terms."""
+    """Neighbouring outputs: some terms, plus each covariate's signal if they are ``anchored``."""
 
     #: The place of each output's signal among the sources.
     signals: tuple[int, ...]

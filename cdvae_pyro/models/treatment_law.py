@@ -45,7 +45,7 @@ class TreatmentLaw(TorchDistribution):
         super().__init__(predictor.shape[:-1], torch.Size(kind.event_shape), validate_args=False)
 
     @property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, len(self.event_shape))
 
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> Self:  # type: ignore[override]
@@ -103,17 +103,17 @@ class TreatmentLaw(TorchDistribution):
 
     def quadrature(self, order: int) -> tuple[Tensor, Tensor]:
         """Values and their weights along a new first dimension, with ``order`` nodes a dose."""
-        kind, points = self.kind, np.polynomial.hermite_e.hermegauss(order)
-        nodes, sizes = (
-            self.predictor.new_tensor(x) for x in (points[0], points[1] / sum(points[1]))
-        )
+        # Even steps, since Gauss's nodes lie too far apart to follow a dose's bends.
+        kind, nodes = self.kind, torch.linspace(-1, 1, order).to(self.predictor) * 0.9 * order**0.5
+        sizes = (-(nodes**2) / 2).softmax(0)
         index = torch.from_numpy(np.indices((len(kind.cells), *[order] * len(kind.doses))))
         index, lead = index.flatten(1).T.to(nodes.device), (-1, *[1] * len(self.batch_shape))
-        arms, errors, weights = kind.cells.to(nodes)[index[:, 0]], nodes[index[:, 1:]], 1.0
+        arms, errors = kind.cells.to(nodes)[index[:, 0]], nodes[index[:, 1:]]
+        weights = nodes.new_ones(len(index))
         for k, (i, dose) in enumerate(kind.doses.items()):  # Where none is given, one node will do.
             none = (arms[:, i] == 0) & dose.zero
             weights = weights * torch.where(none, index[:, k + 1] == 0, sizes[index[:, k + 1]])
-        kept = (weights := weights * nodes.new_ones(len(index))) > 0
+        kept = weights > 0
         arms, errors = (
             x[kept].view(int(kept.sum()), *lead[1:], x.shape[-1]) for x in (arms, errors)
         )
@@ -126,7 +126,7 @@ class TreatmentLaw(TorchDistribution):
         if not self.kind.doses:
             table = self.kind.cell_basis.to(self.predictor)
             return torch.tensordot(table.T, self.log_chances.exp(), 1).movedim(0, -1)
-        values, weights = self.quadrature(5 if len(self.kind.doses) == 1 else 3)
+        values, weights = self.quadrature({1: 9, 2: 4}.get(len(self.kind.doses), 3))
         return (self.kind.basis(values) * weights[..., None]).sum(0)
 
     def _log_chance(self, value: Tensor) -> Tensor:

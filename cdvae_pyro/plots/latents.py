@@ -29,7 +29,8 @@ def latent_space(
     ----------
     colour : str, optional
         A column of the panel's table. A unit takes its mean, or its last recorded category. By
-        default points are coloured by their effect, and unsupported ones are grey crosses.
+        default points are coloured by their effect under the first of :meth:`Fit.contrasts`, and
+        unsupported ones are grey crosses.
     """
     sample, size, drifts = Sample.of(fit, panel), fit.model.latent_dim, fit.model.latent.drifts
     column = None if colour is None else sample.column(colour)
@@ -38,7 +39,7 @@ def latent_space(
         canvas.notice(ax, "This fit has no latent (latent_dim=0).")
         return ax
 
-    effects = fit.ite(sample.panel, draws=DRAWS)
+    effects = fit.ite(sample.panel, draws=DRAWS, **next(iter(fit.contrasts().values())))
     values, supported = sample.values(effects)
     effect, latent = values.mean(1, keepdims=True), fit.latents(sample.panel, DRAWS).values
     if drifts:

@@ -20,7 +20,15 @@ MOST_NAMED = 30
 MOST_GROUPS, MOST_POINTS = 12, 4_000
 
 
-def ranked_effects(fit: Fit, panel: Any, *, prob: float = 0.9, ax: Axes | None = None) -> Axes:
+def ranked_effects(
+    fit: Fit,
+    panel: Any,
+    *,
+    prob: float = 0.9,
+    treatment: Any = None,
+    versus: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Units in order of their mean effect over supported rows, each with its interval.
 
     The mean is taken within each draw. A unit with no supported row is shown as a grey cross, at
@@ -28,7 +36,7 @@ def ranked_effects(fit: Fit, panel: Any, *, prob: float = 0.9, ax: Axes | None =
     """
     check_prob(prob)
     sample = Sample.of(fit, panel)
-    effects, count = fit.ite(sample.panel), sample.panel.n_units
+    effects, count = fit.ite(sample.panel, treatment=treatment, versus=versus), sample.panel.n_units
     means, supported = sample.unit_means(*sample.values(effects))
     order = np.argsort(means.mean(1), kind="stable")
     mean, _, lower, upper, _ = summarise(means[order], prob).T
@@ -57,7 +65,15 @@ def ranked_effects(fit: Fit, panel: Any, *, prob: float = 0.9, ax: Axes | None =
     return ax
 
 
-def effect_by_covariate(fit: Fit, panel: Any, covariate: str, *, ax: Axes | None = None) -> Axes:
+def effect_by_covariate(
+    fit: Fit,
+    panel: Any,
+    covariate: str,
+    *,
+    treatment: Any = None,
+    versus: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Each row's mean effect against a column, with the mean over supported rows in groups.
 
     A numeric column is cut at its quantiles. Each group's 90% interval is that of its mean within
@@ -74,7 +90,7 @@ def effect_by_covariate(fit: Fit, panel: Any, covariate: str, *, ax: Axes | None
         raise PanelError(
             f"Column {covariate!r} is blank in every row, so there is nothing to plot."
         )
-    effects = fit.ite(sample.panel)
+    effects = fit.ite(sample.panel, treatment=treatment, versus=versus)
     values, supported = sample.values(effects)
     x, group, names = _groups(column)
     ax = canvas.one(ax)
@@ -105,6 +121,40 @@ def effect_by_covariate(fit: Fit, panel: Any, covariate: str, *, ax: Axes | None
     canvas.label(ax, covariate, effects.name, sample.title(f"Effect by {covariate}"))
     if names:
         canvas.ticks(ax.xaxis, range(len(names)), names, **canvas.slanted(names))
+    return ax
+
+
+def dose_response(
+    fit: Fit,
+    panel: Any,
+    doses: Any = None,
+    *,
+    treatment: str | None = None,
+    versus: Any = None,
+    prob: float = 0.9,
+    ax: Axes | None = None,
+) -> Axes:
+    """The curve of :meth:`Fit.dose_response` with its band.
+
+    A cross marks a dose that fewer than half of the rows support.
+    """
+    sample = Sample.of(fit, panel)
+    table = fit.dose_response(sample.panel, doses, treatment=treatment, versus=versus, prob=prob)
+    table, ax, outcome = table.sort_index(), canvas.one(ax), sample.panel.columns.outcome
+    x, kept = table.index.to_numpy(), (table["supported"] >= 0.5).to_numpy()
+    band = ax.fill_between(x, table["lower"], table["upper"], color=canvas.BLUE, alpha=0.18, lw=0)
+    dotted = np.flatnonzero(kept).tolist()
+    (line,) = ax.plot(x, table["estimate"], "o-", color=canvas.BLUE, ms=4, markevery=dotted)
+    entries: canvas.Entries = [((band, line), f"estimate and {canvas.percent(prob)} interval")]
+    if not kept.all():
+        style = {**canvas.UNSUPPORTED, "color": canvas.INK}
+        (crosses,) = ax.plot(x[~kept], table["estimate"][~kept], markersize=7, **style)
+        entries.append((crosses, "unsupported in most rows"))
+    if versus is not None:
+        canvas.zero_line(ax)
+    canvas.legend(ax, entries)
+    name = f"mean {outcome}" if versus is None else f"effect on {outcome}, against {versus}"
+    canvas.label(ax, str(table.index.name), name, sample.title("Had every row had each dose"))
     return ax
 
 

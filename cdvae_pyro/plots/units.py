@@ -1,5 +1,6 @@
 """One unit over time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from cdvae_pyro.guides.amortised import Given
 from cdvae_pyro.panel.cells import spell
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.draws import Draws
+from cdvae_pyro.terms.contrasts import describe, read_setting, standard_contrasts
 
 MOST_TICKS = 8
+MARKERS = "o^DvP*X"
 #: Up to this many periods, each gets a dot.
 MOST_DOTS = 60
 
@@ -26,6 +29,8 @@ def unit_effect(
     *,
     given: Given = "all",
     prob: float = 0.9,
+    treatment: Any = None,
+    versus: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """One unit's effect in each period, with its interval. Unsupported periods get a cross.
@@ -38,7 +43,7 @@ def unit_effect(
         As for :meth:`Fit.ite`.
     """
     record = _record(fit, panel, unit)
-    effects = fit.ite(record, given=given)
+    effects = fit.ite(record, given=given, treatment=treatment, versus=versus)
     table = effects.summary(prob).iloc[record.order]
     ax = canvas.one(ax)
     band = _band(ax, record.clock, table, canvas.BLUE)
@@ -51,32 +56,51 @@ def unit_effect(
 
 
 def potential_outcomes(
-    fit: Fit, panel: Any, unit: Any, *, prob: float = 0.9, ax: Axes | None = None
+    fit: Fit,
+    panel: Any,
+    unit: Any,
+    *,
+    treatments: Sequence[Any] | None = None,
+    prob: float = 0.9,
+    ax: Axes | None = None,
 ) -> Axes:
     """One unit's outcome under each treatment, and the outcomes that were observed.
 
     Each period starts from the observed history, with u given the whole record, and the intervals
     include the outcome's noise. A cross marks a treatment that the data cannot speak for there.
+
+    Parameters
+    ----------
+    treatments : sequence, optional
+        Up to seven, each as :meth:`Fit.predict` takes it. By default the sides of
+        :meth:`Fit.contrasts`.
     """
-    record = _record(fit, panel, unit)
-    columns, x = record.columns, record.clock
-    tables = [fit.predict(record, arm, "all").summary(prob).iloc[record.order] for arm in (0, 1)]
-    ax = canvas.one(ax)
-    entries, crosses = [], []
-    for arm, (table, colour) in enumerate(zip(tables, canvas.ARMS, strict=True)):
-        band = _band(ax, x, table, colour, linestyle=("--", "-")[arm], marker="")
-        entries.append((band, f"if {columns.treatment} = {record.arms[arm]}"))
+    record, kind = _record(fit, panel, unit), fit.encoding.treatment
+    if treatments is None:
+        treatments = [side for c in standard_contrasts(kind) for side in (c.versus, c.treatment)]
+    elif not isinstance(treatments, list | tuple) or not 0 < len(treatments) <= len(MARKERS):
+        raise SettingError(f"treatments must be a list of 1 to {len(MARKERS)} treatments.")
+    named = {describe(kind, read_setting(kind, "treatments", w)): w for w in treatments}
+    columns, x, ax = record.columns, record.clock, canvas.one(ax)
+    entries, crosses, groups, natural = [], [], [], kind.values(record)
+    left = np.ones(len(record), bool)
+    for k, ((name, w), marker) in enumerate(zip(named.items(), MARKERS, strict=False)):
+        table = fit.predict(record, w, "all").summary(prob).iloc[record.order]
+        band = _band(ax, x, table, canvas.PALETTE[k], linestyle=("--", "-", ":")[k % 3], marker="")
+        entries.append((band, f"if {name}"))
         crosses += _unsupported(ax, x, table)
-    for rows, name, colour, marker in (
-        (record.treatment == 0, record.arms[0], canvas.ARMS[0], "o"),
-        (record.treatment == 1, record.arms[1], canvas.ARMS[1], "^"),
-        (np.isnan(record.treatment), "blank", "white", "s"),
-    ):
+        if (setting := read_setting(kind, "treatments", w)).fixed:
+            had = kind.split(setting.of(kind, natural) == natural).all(-1).numpy()
+            groups.append((had, f"observed, {name}", canvas.PALETTE[k], marker))
+            left &= ~had
+    groups.append((left & record.assigned, "observed", canvas.GREY, "o"))
+    groups.append((~record.assigned, f"observed, {columns.title} = blank", "white", "s"))
+    for rows, name, colour, marker in groups:
         if (rows := rows & ~np.isnan(record.outcome)).any():
             points = ax.scatter(
                 x[rows], record.outcome[rows], 36, colour, marker=marker, ec=canvas.INK, zorder=4
             )
-            entries.append((points, f"observed, {columns.treatment} = {name}"))
+            entries.append((points, name))
     canvas.legend(ax, [*entries, *crosses[:1]])
     title = f"{_name(record)}, with {canvas.percent(prob)} predictive intervals"
     canvas.label(ax, columns.time, columns.outcome, title)
@@ -99,7 +123,7 @@ def plan(draws: Draws, unit: Any, *, prob: float = 0.9, ax: Axes | None = None) 
     if draws.name.removeprefix("cumulative ").startswith("effect of "):
         canvas.zero_line(ax)
     canvas.legend(ax, [(band, _interval(prob)), *_unsupported(ax, steps, table)])
-    canvas.label(ax, "periods after the last row", draws.name, f"unit {spell(unit)}")
+    canvas.label(ax, "step of the plan", draws.name, f"unit {spell(unit)}")
     shown = steps[:: -(-len(steps) // MOST_TICKS)]
     canvas.ticks(ax.xaxis, shown, shown)
     return ax

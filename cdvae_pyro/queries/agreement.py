@@ -19,29 +19,25 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     """Move each member's intercepts of the effects, and return the last layers' new roots.
 
     Members that differed in their mean would rank units by fold. For each standard contrast, their
-    common mean is kept within ``leash`` standard errors of the doubly robust average: it is the more
-    precise of the two, but it trusts quiet rows most and is only as right as the likelihood (limited
-    translation, Efron and Morris 1971). What separated the members, and the two means, stays in the
-    posterior as variance.
+    common mean is kept within ``leash`` standard errors of the doubly robust average: it is the
+    more precise of the two, but it trusts quiet rows most and is only as right as the likelihood
+    (limited translation, Efron and Morris 1971). What separated the members, and the two means,
+    stays in the posterior as variance.
     """
-    units, contrasts = (
-        records.sample(2 * CHUNK_ROWS),
-        standard_contrasts(records.encoding.treatment),
-    )
+    units, asked, averages = records.sample(2 * CHUNK_ROWS), list[tuple[Sides, Tensor]](), []
+    contrasts = standard_contrasts(records.encoding.treatment)
     rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts], units)
-    ordinary, asked, averages = ~np.isin(rows, find_spikes(records.panel)), [], []
+    ordinary = ~np.isin(rows, find_spikes(records.panel))
     for contrast, own in zip(contrasts, (each.take(ordinary) for each in scores), strict=True):
-        if not own.obstacle(contrast.names) and np.isfinite(found := own.average("all")).all():
+        if not own.obstacle(contrast.names) and np.isfinite(average := own.average("all")).all():
             used = torch.zeros(len(records.panel), dtype=torch.bool)
             used[rows[ordinary][own.supported]] = True
             asked.append((contrast.sides, used))
-            averages.append(found[:2])
+            averages.append(average[:2])
     if not asked:
         return posterior.roots
-    (robust, error), found = (
-        torch.tensor(averages).double().T,
-        _means(posterior, records, units, asked),
-    )
+    robust, error = torch.tensor(averages).double().T
+    found = _means(posterior, records, units, asked)
     means, slopes = found[..., 0], found[..., 1:]
     if not found.isfinite().all() or not slopes.any(-1).all():
         return posterior.roots

@@ -94,8 +94,10 @@ def average_table(
     lines, reasons = [], {}
     cases = [(c, own, group) for c, own in zip(contrasts, scores, strict=True) for group in groups]
     for label, (contrast, whole, group) in zip(index, cases, strict=True):
-        own, found = whole.take(group), [math.nan] * 4
-        if reason := own.obstacle(contrast.names):
+        own, found, names = whole.take(group), [math.nan] * 4, contrast.names
+        if not kind.event_shape and not kind.doses:  # The labels alone say it all.
+            names = tuple(name.removeprefix(f"{kind.names[0]} = ") for name in names)
+        if reason := own.obstacle(names):
             reasons[label] = reason
         else:
             found = _interval(own.average(target), prob, records.encoding.outcome.scale)

@@ -13,7 +13,7 @@ from cdvae_pyro.errors import SettingError
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.mixed import MixedDecoder
 from cdvae_pyro.terms import Covariates, Encoding, Intercept, OutcomeLags
-from cdvae_pyro.terms.terms import Zeros
+from cdvae_pyro.terms.terms import TreatmentLags, Zeros
 
 
 @torch.no_grad()
@@ -46,13 +46,14 @@ def fixed_effects(model: Model) -> tuple[pd.DataFrame, np.ndarray]:
     """Each member's fixed effects, and how its last layer moves them, ``(term, weight)``."""
     (terms, to_terms), outcome = _terms(model.encoding), model.encoding.outcome
     lag_shift, lag_scale = outcome.link.lag_units(outcome.shift, outcome.scale)
-    kind, units, tables, maps = model.encoding.treatment, _units(model.encoding), [], []
+    kind, per_unit, tables, maps = model.encoding.treatment, _units(model.encoding), [], []
+    units = per_unit[: len(kind.mains)]
     for prefix, decoder in _decoders(model):
         own, reads = decoder.outcome, (decoder.plan.baseline, decoder.plan.effect)
         shift, scale = own.eta_units
         blocks = [to_terms[:, [*reads[0]]], *(to_terms[:, [*reads[1]]] * unit for unit in units)]
         further = [kind.name(*term) for term in kind.terms[len(units) :]]
-        linear = scale * decoder.spread * block_diag(*blocks, np.eye(len(further)))
+        linear = scale * decoder.spread * block_diag(*blocks, np.diag(per_unit[len(units) :]))
         weights = torch.cat([x.weight[..., i] for part in decoder.last_layer() for x, i in part], 1)
         fixed = weights.double().numpy() @ linear.T
         # The weights are corrections to the pooled autoregression.
@@ -69,7 +70,10 @@ def random_effects(model: Model) -> tuple[list[str], np.ndarray]:
     """The random effects' names, and what turns u into them, ``(member, term, latent)``."""
     (terms, to_terms), names, factors = _terms(model.encoding), [], []
     for prefix, decoder in _decoders(model):
-        slopes = np.kron(np.diag(_units(model.encoding)), to_terms[:, list(decoder.plan.random)])
+        slopes = np.kron(
+            np.diag(_units(model.encoding)[: decoder.effects]),
+            to_terms[:, list(decoder.plan.random)],
+        )
         used, scale = slopes.any(1), decoder.outcome.eta_units[1]
         treated = np.array(_treated(model.encoding, terms))[used].tolist()
         names += [prefix + name for name in ("intercept", *treated)]
@@ -84,9 +88,9 @@ def _treated(encoding: Encoding, terms: list[str]) -> list[str]:
 
 
 def _units(encoding: Encoding) -> list[float]:
-    """How much each main term of the basis changes with an arm, or with one unit of a dose."""
+    """How much each term of the basis changes with an arm, or with one unit of a dose."""
     kind = encoding.treatment
-    return [1.0 if arm > 0 else 0.5 / kind.doses[i].scale for i, arm in kind.mains]
+    return [math.prod(0.5 / kind.doses[i].scale for i, k in term if k == -1) for term in kind.terms]
 
 
 def _decoders(model: Model) -> list[tuple[str, MixedDecoder]]:
@@ -102,6 +106,8 @@ def _terms(encoding: Encoding) -> tuple[list[str], np.ndarray]:
     inputs, outcome = encoding.inputs, encoding.outcome
     lags = [f"{encoding.columns.outcome} lag {j + 1}" for j in range(inputs.memory.outcomes)]
     terms = ["intercept", *lags, *encoding.labels, *(f"{lag} is 0" for lag in lags)]
+    kind, first = encoding.treatment, len(terms)
+    terms += [f"{kind.name(factor)} lag 1" for factor in kind.coded]
     units = [pair for c in encoding.covariates for pair in zip(c.centre, c.scale, strict=True)]
     shift, scale = outcome.link.lag_units(outcome.shift, outcome.scale)
 
@@ -115,6 +121,12 @@ def _terms(encoding: Encoding) -> tuple[list[str], np.ndarray]:
             column[[j, j + 1]] = (1 / scale, -1 / scale) if j else (-shift / scale, 1 / scale)
         elif isinstance(term, Zeros):
             column[[0, j - len(lags)]] = -1, 2
+        elif isinstance(term, TreatmentLags) and j < len(kind.coded):
+            i, arm = kind.coded[j]
+            if arm < 0:  # Taken about its mean, as the dose itself is.
+                column[first + j] = 1 / kind.doses[i].scale
+            else:
+                column[[0, first + j]] = -1, 2
     to_terms[0] -= inputs.centre.numpy()
     return terms, to_terms / inputs.scale.numpy()
 

@@ -26,15 +26,16 @@ class Moments:
 
     def __init__(self, part: HeldOut) -> None:
         kind = part.propensity.kind
-        nodes, weights = part.propensity.quadrature({1: 15, 2: 7}.get(len(kind.doses), 4))
+        nodes, weights = part.propensity.quadrature({1: 21, 2: 9}.get(len(kind.doses), 5))
         self.nodes, self.weights = nodes[:, 0], weights[:, 0, ..., None]
         basis = kind.basis(self.nodes)
         self.mean = (self.weights * basis).sum(0)
         apart = (basis - self.mean).movedim(0, -1)
         covariance = (apart * self.weights.movedim(0, -1)) @ apart.mT
-        # Curves that hardly vary within a row's likely doses cannot be told apart there.
-        ridge = 0.01 * min(dose.spread for dose in kind.doses.values()) ** 2 / 4
-        self.inverse = torch.linalg.inv(covariance + ridge * torch.eye(len(kind.terms)))
+        # Where a row's likely doses span little of a bend, the weights correct only the line.
+        ridge = torch.full((len(kind.terms),), 0.02 / 4)
+        ridge[: len(kind.mains)] *= min(dose.spread for dose in kind.doses.values()) ** 2 * 5
+        self.inverse = torch.linalg.inv(covariance + ridge.diag())
 
 
 class DoseScores(NamedTuple):
@@ -55,7 +56,7 @@ class DoseScores(NamedTuple):
     def columns(
         part: HeldOut, sides: tuple[Setting, ...], moments: Moments, judge: Judge | None
     ) -> list[Tensor]:
-        """The last four fields, ``(unit, time)``. Without a ``judge``, every row is averaged over."""
+        """The last four fields, ``(unit, time)``. With no ``judge`` all rows are averaged over."""
         kind, natural = part.propensity.kind, part.batch.treatment
         signs = list(zip((1, -1), sides, strict=False))
 

@@ -45,17 +45,9 @@ class Regimen:
         panel, encoding = records.panel, records.encoding
         if known is not None and not isinstance(known, Mapping):
             raise SettingError("known must map column names to values, as in {'price': [9, 9, 8]}.")
-        kind = encoding.treatment
-        fixed = {n: _setting(n, p, kind, panel) for n, p in plans.items() if not callable(p)}
         given = {name: _by_unit(f"known[{name!r}]", v, panel) for name, v in (known or {}).items()}
-        tables = [*((name, setting.add[..., 0]) for name, setting in fixed.items()), *given.items()]
-        horizon = _horizon(tables, horizon)
-        shape = panel.n_units, horizon
-        given = {name: np.broadcast_to(table, shape) for name, table in given.items()}
-        read: list[Setting | Rule] = [
-            plan if callable(plan) else Setting(*(x.expand(*shape, -1) for x in fixed[name]))
-            for name, plan in plans.items()
-        ]
+        horizon, read = read_plans(encoding.treatment, panel, plans, given, horizon)
+        given = {name: np.broadcast_to(x, (panel.n_units, horizon)) for name, x in given.items()}
 
         extra, roles = {}, encoding.outcome.link.columns
         for i, name in enumerate(getattr(encoding.columns, role) for role in roles):
@@ -64,6 +56,19 @@ class Regimen:
                 if not (extra[i] > 0).all():
                     raise SettingError(f"known[{name!r}] must be positive.")
         return cls(horizon, read, _covariate_columns(given, encoding), extra)
+
+
+def read_plans(
+    kind: Treatment, panel: Panel, plans: Mapping[str, Plan], known: dict, horizon: int | None
+) -> tuple[int, list[Setting | Rule]]:
+    """The number of steps that these and any ``known`` tables agree on, and each plan."""
+    fixed = {n: _setting(n, plan, kind, panel) for n, plan in plans.items() if not callable(plan)}
+    tables = [*((name, setting.add[..., 0]) for name, setting in fixed.items()), *known.items()]
+    steps = _horizon(tables, horizon)
+    return steps, [
+        plan if callable(plan) else Setting(*(x.expand(panel.n_units, steps, -1) for x in fixed[n]))
+        for n, plan in plans.items()
+    ]
 
 
 def situation(

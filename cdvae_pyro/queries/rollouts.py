@@ -188,7 +188,7 @@ class Rollout:
         clock: np.ndarray,
         stay: bool,
     ) -> tuple[History, Batch]:
-        """Move on from a finished row, or ``stay`` at today's, to one whose sites are to be drawn."""
+        """Move on from a finished row, or ``stay`` at today's, for the sites to be drawn."""
         encoding, extra, unset = self.records.encoding, row.extra.clone(), 0 * row.spread
         period, trend = (
             when(clock)[:, None].expand_as(unset)

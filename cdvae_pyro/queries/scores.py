@@ -29,7 +29,9 @@ class Average(NamedTuple):
 Ratio = tuple[np.ndarray, np.ndarray]
 
 
-def jackknife(unit: np.ndarray, ratios: list[Ratio], combine: Callable = sum, power: int = 2) -> Average:
+def jackknife(
+    unit: np.ndarray, ratios: list[Ratio], combine: Callable = sum, power: int = 2
+) -> Average:
     """A function of some ratios, with the jackknife's error over units.
 
     A unit that carries much of the weight hides its own residual from any other error. The fewer
@@ -90,10 +92,8 @@ class Scores(NamedTuple):
 
     def obstacle(self, names: tuple[str, ...]) -> str:
         """Why the supported rows allow no average between the sides so named, or nothing."""
-        had = dict(
-            zip((f"with {name}" for name in names), self.received[self.supported].T, strict=True)
-        )
-        return too_few(self.unit[self.supported], dict(reversed(had.items())))
+        had = zip(names[::-1], self.received[self.supported].T[::-1], strict=True)
+        return too_few(self.unit[self.supported], {f"in arm {name!r}": rows for name, rows in had})
 
     def count(self, target: Target) -> int:
         """How many rows an average is over."""

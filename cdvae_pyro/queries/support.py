@@ -49,8 +49,8 @@ class CommonSupport:
     #: Whether the arm occurs in that period after that previous arm, the last of which is unknown.
     #: Periods that training never saw are like the latest.
     occurs: Tensor  # (period + 1, previous, arm)
-    #: The columns whose tails may be cut off, after the arm's own log odds: each a sum of inputs. The
-    #: sum of a category's indicators is lowest at its first level, which has none of its own.
+    #: The columns whose tails may be cut off, after the arm's own log odds: each a sum of inputs.
+    #: The sum of a category's indicators is lowest at its first level, which has none of its own.
     columns: tuple[tuple[int, ...], ...]
     cuts: Tensor  # (previous, 2, arm, column)
     #: The training range of each covariate and of the previous outcome, widened by its own width on
@@ -78,14 +78,10 @@ class CommonSupport:
             extremes.append(torch.stack(batch.inputs[batch.present].aminmax(dim=0)))
             values = torch.cat([_log_odds(law), _sums(batch, columns)], -1)[complete].nan_to_num()
             bins = ((values - CUTS[0]) / (CUTS[1] - CUTS[0]) + 1).clamp(0, len(CUTS)).short()
-            found = (
-                kind.coded_cell(batch.previous_treatment),
-                kind.cell(batch.treatment),
-                batch.period,
-            )
-            seen.append([bins, *(x[complete] for x in found)])
-            found = law.surprises(batch.treatment)
-            errors.append([z[complete & dose.given(own)] for dose, own, z, _ in found])
+            arms = kind.coded_cell(batch.previous_treatment), kind.cell(batch.treatment)
+            seen.append([bins, *(x[complete] for x in (*arms, batch.period))])
+            doses = law.surprises(batch.treatment)
+            errors.append([z[complete & dose.given(own)] for dose, own, z, _ in doses])
         bins, previous, received, period = (torch.cat(x).numpy() for x in zip(*seen, strict=True))
         shape, cuts = (2, size + 1, 1 + len(columns), len(CUTS) + 1), []
         for arm in range(size):

@@ -1,6 +1,8 @@
 """The sections of a report. Each yields its blocks, or raises the reason why it cannot."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,23 +16,31 @@ from cdvae_pyro.plots.sample import Sample
 from cdvae_pyro.queries.averages import average_table
 from cdvae_pyro.report.blocks import Block, Findings, Picture, Table, Text, as_typed, number
 from cdvae_pyro.report.subject import Subject
+from cdvae_pyro.terms.contrasts import Contrast, standard_contrasts
 
 PREVIEW_ROWS, PREVIEW_COLUMNS = 6, 12
-#: How many units are listed at each end of the ranking, and how many covariates are plotted.
-EXTREMES, PLOTTED_COVARIATES = 5, 2
+#: How many units are listed at each end of the ranking, and how many other things are plotted.
+EXTREMES, PLOTTED_COVARIATES, PLOTTED_CONTRASTS = 5, 2, 4
+METHOD = (
+    "doubly robust and cross-fitted, with errors clustered by unit. It assumes that nothing "
+    "unrecorded drives both treatment and outcome."
+)
 
 
 def average_effect(subject: Subject) -> Iterator[Block]:
     """The doubly robust averages, overall and by period."""
     fit, panel, columns = subject.fit, subject.sample, subject.panel.columns
+    contrasts = standard_contrasts(fit.encoding.treatment)
+    if len(contrasts) > 1 or fit.encoding.treatment.doses:
+        yield from _several_averages(subject, contrasts)
+        return
     overall = fit.average_effect(panel)
     estimate, lower, upper = map(number, overall.iloc[0][["estimate", "lower", "upper"]])
     yield Text(f"{estimate} (90% interval {lower} to {upper})", "headline")
+    untreated, treated = fit.encoding.treatment.columns[0].labels
     yield Text(
         f"This is the mean change in {columns.outcome}, within the same period, when "
-        f"{columns.treatment} is {panel.arms[1]} rather than {panel.arms[0]}. It is doubly robust "
-        "and cross-fitted, with errors clustered by unit. It assumes that nothing unrecorded "
-        "drives both treatment and outcome."
+        f"{columns.title} is {treated} rather than {untreated}. It is {METHOD}"
     )
     if left_out := overall.attrs["unsupported"]:
         yield Text(f"It leaves out {left_out:,} rows that have no counterpart in the other arm.")
@@ -40,7 +50,7 @@ def average_effect(subject: Subject) -> Iterator[Block]:
     )
     yield Table.of("By population, with 90% intervals", table)
 
-    periods = average_table(fit.posterior, fit.records(panel), "all", columns.time, 0.9)
+    periods = average_table(fit.posterior, fit.records(panel), contrasts, "all", columns.time, 0.9)
     ticks = pd.Series(panel.clock, panel.frame[columns.time].iloc[panel.order].to_numpy())
     periods = periods.iloc[np.argsort(ticks[~ticks.index.duplicated()][periods.index].to_numpy())]
     periods = _labelled(columns.time, periods.dropna())
@@ -48,11 +58,40 @@ def average_effect(subject: Subject) -> Iterator[Block]:
         yield Table.of(f"By {columns.time}, where both arms are supported", periods)
 
 
+def _several_averages(subject: Subject, contrasts: list[Contrast]) -> Iterator[Block]:
+    """Each arm against its reference, a shift of each dose, and each dose's curve."""
+    fit, panel, kind = subject.fit, subject.sample, subject.fit.encoding.treatment
+    others = " Other treatments stay as observed." * (len(kind.columns) > 1)
+    yield Text(
+        f"Each line is the mean change in {panel.columns.outcome} within the same period, over the "
+        f"rows that support it.{others} Each is {METHOD}"
+    )
+    table = average_table(fit.posterior, fit.records(panel), contrasts, "all", None, 0.9)
+    table.index = pd.Index(map(str, contrasts))
+    yield Table.of("With 90% intervals", _labelled("contrast", table))
+    for label, reason in table.attrs["reasons"].items():
+        yield Text(f"There is no average for {label}: {reason}.", "unavailable")
+    for name in (kind.names[i] for i in kind.doses):
+        curve = partial(plots.dose_response, fit, panel, treatment=name)
+        yield Picture.of(f"The response to {name}", lambda ax: curve(ax=ax))  # noqa: B023
+
+
 def individual_effects(subject: Subject) -> Iterator[Block]:
+    """The effects of the first few standard contrasts."""
+    contrasts = subject.fit.contrasts()
+    for name, asked in list(contrasts.items())[:PLOTTED_CONTRASTS]:
+        if len(contrasts) > 1 or subject.fit.encoding.treatment.doses:
+            yield Text(name, "headline")
+        yield from _effects_of(subject, asked)
+    if (left := len(contrasts) - PLOTTED_CONTRASTS) > 0:
+        yield Text(f"The other {left} contrasts are not plotted.")
+
+
+def _effects_of(subject: Subject, asked: dict[str, Any]) -> Iterator[Block]:
     """The spread of effects between units, the units at both ends, and one of them over time."""
     fit, panel, columns = subject.fit, subject.panel, subject.panel.columns
     sample = Sample.of(fit, panel)
-    values, supported = sample.values(fit.ite(sample.panel, seed=subject.seed))
+    values, supported = sample.values(fit.ite(sample.panel, seed=subject.seed, **asked))
     if not supported.any():
         raise PanelError(
             "No row is supported: the training data hold no similar rows in both arms, so "
@@ -61,7 +100,8 @@ def individual_effects(subject: Subject) -> Iterator[Block]:
     heterogeneity = subject.diagnosis["heterogeneity"]
     yield Text(f"These effects look back, using each unit's whole record. {heterogeneity.text}")
     yield Picture.of(
-        "Units ranked by their mean effect", lambda ax: plots.ranked_effects(fit, panel, ax=ax)
+        "Units ranked by their mean effect",
+        lambda ax: plots.ranked_effects(fit, panel, ax=ax, **asked),
     )
 
     means, has_any = sample.unit_means(values, supported)
@@ -74,11 +114,11 @@ def individual_effects(subject: Subject) -> Iterator[Block]:
         caption = sample.title("The highest and lowest mean effects, with 90% intervals")
         yield Table.of(caption, _labelled(columns.unit, ends))
 
-    middle = ranked.index[len(ranked) // 2]
+    middle, sides = ranked.index[len(ranked) // 2], [asked["versus"], asked["treatment"]]
 
     def one_unit(axes: list[Axes]) -> None:
-        plots.unit_effect(fit, sample.panel, middle, ax=axes[0])
-        plots.potential_outcomes(fit, sample.panel, middle, ax=axes[1])
+        plots.unit_effect(fit, sample.panel, middle, ax=axes[0], **asked)
+        plots.potential_outcomes(fit, sample.panel, middle, treatments=sides, ax=axes[1])
 
     yield Picture.of("The unit in the middle of the ranking", one_unit, (1, 2))
 
@@ -86,7 +126,7 @@ def individual_effects(subject: Subject) -> Iterator[Block]:
 
         def by_covariate(axes: Axes | np.ndarray) -> None:
             for ax, name in zip(np.ravel(axes), names, strict=True):  # type: ignore[arg-type]
-                plots.effect_by_covariate(fit, panel, name, ax=ax)
+                plots.effect_by_covariate(fit, panel, name, ax=ax, **asked)
 
         caption = "The covariates most related to the estimated effects. This shows who responds, "
         yield Picture.of(
@@ -130,9 +170,10 @@ def comparison(subject: Subject) -> Iterator[Block]:
         "Expected log predictive density (elpd), one step ahead; higher is better",
         _labelled("model", table.rename(columns={"difference_se": "se of difference"})),
     )
-    averages = pd.concat([each.average_effect(panel) for each in (fit, mixed)])
+    name, asked = next(iter(fit.contrasts().items()))
+    averages = pd.concat([each.average_effect(panel, **asked) for each in (fit, mixed)])
     averages.insert(0, "model", ["CDVAE", "mixed model"])
-    yield Table.of("The average effect under each, with 90% intervals", averages)
+    yield Table.of(f"The average effect of {name} under each, with 90% intervals", averages)
 
 
 def diagnosis(subject: Subject) -> Iterator[Block]:
@@ -152,12 +193,11 @@ def data_as_read(subject: Subject) -> Iterator[Block]:
     for note in panel.notes:
         yield Text(note)
     periods = " to ".join(f"{n:,}" for n in sorted({panel.lengths.min(), panel.lengths.max()}))
-    treated, untreated = (np.count_nonzero(panel.treatment == arm) for arm in (1, 0))
-    arms = f"{panel.arms[1]} (treated) in {treated:,} rows, {panel.arms[0]} in {untreated:,}"
+    treatments = zip(panel.labels.items(), panel.by_column.T, strict=True)
     roles = [
         (columns.unit, "unit", f"{panel.n_units:,} ids", 0),
         (columns.time, "time", f"{panel.time_kind}, {periods} periods per unit", 0),
-        (columns.treatment, "treatment", arms, len(panel) - treated - untreated),
+        *((name, "treatment", *_arms(values, labels)) for (name, labels), values in treatments),
         (columns.outcome, "outcome", *_reading(panel.outcome)),
     ]
     if panel.exposure is not None:
@@ -168,6 +208,21 @@ def data_as_read(subject: Subject) -> Iterator[Block]:
     names = list(columns.names[:PREVIEW_COLUMNS])
     cut = f", in {len(names)} of the columns in use" * (len(names) < len(columns.names))
     yield Table.of(f"The first rows{cut}", panel.frame.head(PREVIEW_ROWS)[names].apply(as_typed))
+
+
+def _arms(values: np.ndarray, labels: tuple[str, ...]) -> tuple[str, int]:
+    """What a treatment turned out to hold, and its number of blanks."""
+    text, blanks = _reading(values)
+    if not labels:
+        return f"a dose: {text}", blanks
+    rows, role = (
+        [np.sum(values == arm) for arm in range(len(labels))],
+        " (treated)" * (len(labels) == 2),
+    )
+    others = [f"{label}{role} in {n:,} rows" for label, n in zip(labels[1:], rows[1:], strict=True)]
+    return ", ".join(
+        [*others, f"{labels[0]}{'' if role else ' (the reference)'} in {rows[0]:,}"]
+    ), blanks
 
 
 def _reading(values: np.ndarray | pd.Categorical) -> tuple[str, int]:

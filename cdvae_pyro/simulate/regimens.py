@@ -57,7 +57,9 @@ class Study(ABC):
         self.latents, self._base = u.T, np.transpose(bases).ravel()
 
     @abstractmethod
-    def assign(self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator) -> Treatments:
+    def assign(
+        self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator
+    ) -> Treatments:
         """Draw the treatments, from the covariates and the outcome and treatments before."""
 
     @abstractmethod
@@ -102,7 +104,9 @@ class Doses(Study):
 
     kinds = (Dose("mg"),)
 
-    def assign(self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator) -> Treatments:
+    def assign(
+        self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator
+    ) -> Treatments:
         before = 0 if w is None else np.log1p(w["mg"]) - 2
         given = rng.random(len(y)) < expit(1.2 + 0.6 * x[0] - 0.2 * y + 0.3 * before)
         return {"mg": given * rng.lognormal(3 + 0.25 * x[0] - 0.08 * y + 0.1 * before, 0.55)}
@@ -117,7 +121,9 @@ class Diets(Study):
 
     kinds = (Arms("diet"),)
 
-    def assign(self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator) -> Treatments:
+    def assign(
+        self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator
+    ) -> Treatments:
         arms = np.array([*"ABCD"])
         odds = np.array([0 * y, 0.6 * x[0] - 0.3, 0.3 * y - 0.5 * x[1] - 0.5, 0.4 * x[2] - 1.8])
         odds += 0 if w is None else 0.7 * (arms[:, None] == w["diet"])
@@ -130,13 +136,17 @@ class Diets(Study):
 
 
 class Combined(Study):
-    """A dose with a best amount of its own for each unit, and an on-off aid that interacts with it."""
+    """A dose with a best amount for each unit, and an on-off aid that interacts with it."""
 
     kinds = ("aid", Dose("hours"))
 
-    def assign(self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator) -> Treatments:
+    def assign(
+        self, x: np.ndarray, y: np.ndarray, w: Treatments | None, rng: Generator
+    ) -> Treatments:
         aid = 1 * (rng.random(len(y)) < expit(0.7 * x[1] - 0.2 * y))
-        mean = expit(0.3 * x[0] + 0.3 * aid - 0.1 * y + (0 if w is None else 0.1 * w["hours"] - 0.5))
+        mean = expit(
+            0.3 * x[0] + 0.3 * aid - 0.1 * y + (0 if w is None else 0.1 * w["hours"] - 0.5)
+        )
         return {"aid": aid, "hours": 10 * rng.beta(5 * mean, 5 * (1 - mean))}
 
     def response(self, w: Treatments, x: np.ndarray, u: np.ndarray) -> np.ndarray:

@@ -100,7 +100,7 @@ class Tumour:
     def panel(self) -> Panel:
         """``frame`` as a ``Panel`` with two treatments."""
         roles = {"unit": "unit", "time": "time", "outcome": "volume"}
-        return Panel(self.frame, **roles, treatment=["chemo", "radio"], covariates=["type"])  # type: ignore[arg-type]
+        return Panel(self.frame, **roles, treatment=["chemo", "radio"], covariates=["type"])
 
     def volumes(self, rows: ArrayLike, chemo: ArrayLike, radio: ArrayLike) -> np.ndarray:
         """The volumes after some rows, had a plan been followed from there, ``[row, step]``.
@@ -147,7 +147,9 @@ def _patients(units: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndar
     diameter = np.exp(mean + sd * ndtri(rng.uniform(*ends)))
     kind, pairs = rng.integers(1, 4, units), np.empty((0, 2))
     while len(pairs) < units:
-        normal = rng.multivariate_normal([0, 0], [[1, 0.87], [0.87, 1]], 3 * units, method="cholesky")
+        normal = rng.multivariate_normal(
+            [0, 0], [[1, 0.87], [0.87, 1]], 3 * units, method="cholesky"
+        )
         drawn = [0.0398, 7e-5] + normal * [0.168, 7.23e-3]
         pairs = np.vstack([pairs, drawn[(drawn > 0).all(1)]])
     alpha, rho = pairs[:units].T

@@ -90,7 +90,7 @@ def read_setting(kind: Treatment, name: str, value: Any) -> Setting:
 def read_settings(
     kind: Treatment, name: str, values: Any, coins: np.ndarray | None = None
 ) -> Setting:
-    """Values in any shape. With ``coins``, ``(column, row)`` uniform numbers, they may be chances."""
+    """Values in any shape. Given ``(column, row)`` uniform ``coins``, they may be chances."""
     if by_column(kind, values):
         found = [
             _read_column(
@@ -105,17 +105,17 @@ def read_settings(
             return Setting(*torch.stack(torch.broadcast_tensors(*found), -1).unbind(-2))
         except RuntimeError as error:
             raise SettingError(f"{name} must be equally long for every treatment.") from error
-    if isinstance(values, Mapping | pd.DataFrame) and (coins is None or kind.event_shape):
+    if isinstance(values, Mapping | pd.DataFrame):
+        if coins is not None and not kind.event_shape:
+            return read_settings(kind, name, {kind.names[0]: values}, coins)
         raise SettingError(
             f"{name} names {listed(list(values))}, but the treatments are {listed(kind.names)}."
         )
-    cells = values if isinstance(values, Mapping | pd.DataFrame) else as_array(values)
-    if isinstance(cells, np.ndarray) and cells.dtype == object and cells.ndim:
-        if any(isinstance(cell, Mapping) for cell in cells.flat):
-            distinct = {id(cell): cell for cell in cells.flat}
-            read = {key: torch.stack(read_setting(kind, name, v)) for key, v in distinct.items()}
-            found = [read[id(cell)] for cell in cells.flat]
-            return Setting(*torch.stack(found, 1).unflatten(1, cells.shape))
+    cells = as_array(values)
+    if cells.dtype == object and any(isinstance(cell, Mapping) for cell in cells.flat):
+        distinct = {id(cell): cell for cell in cells.flat}
+        read = {key: torch.stack(read_setting(kind, name, v)) for key, v in distinct.items()}
+        return Setting(*torch.stack([read[id(x)] for x in cells.flat], 1).view(2, *cells.shape, -1))
     if not kind.event_shape:
         both = _read_column(kind.columns[0], name, cells, None if coins is None else coins[0])
         return Setting(*both[..., None].unbind(-2))
@@ -265,8 +265,8 @@ def _reference(kind: Treatment, setting: Setting) -> Any:
     for column, keep in zip(kind.columns, setting.keep.tolist(), strict=True):
         if keep == 0 and column.dose is not None and not column.dose.zero:
             raise SettingError(
-                f"A dose of {column.name!r} is hardly ever 0, so there is no obvious one to compare "
-                f"with. Name it, as in versus={_rounded(column.dose.centre, 2):g} or "
+                f"A dose of {column.name!r} is hardly ever 0, so there is no obvious one to "
+                f"compare with. Name it, as in versus={_rounded(column.dose.centre, 2):g} or "
                 f"versus={OBSERVED!r}."
             )
         if keep == 0:

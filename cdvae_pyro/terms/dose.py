@@ -64,19 +64,20 @@ class DoseScale:
                 for last, count in ((2.4, 9), (1.9, 6))
             )
         ordered, centre, scale = np.sort(values), float(values.mean()), float(values.std())
-        below = sum(np.searchsorted(ordered, knots, side) for side in ("left", "right")) / 2  # type: ignore[call-overload]
+        below = sum(np.searchsorted(ordered, knots, side) for side in ("left", "right")) / 2
         scores = torch.special.ndtri(torch.tensor((below + 0.5) / (len(values) + 1))).float()
         scores += 1e-3 * torch.arange(len(scores))  # Two knots may have the same doses below them.
-        knots = torch.tensor(np.log(knots) if positive else knots).float()
-
-        found = torch.tensor(np.log(np.where(given, doses, 1)) if positive else doses)
-        found = interpolate(found, knots, scores).numpy()
+        logs, every = (
+            torch.tensor(np.log(x) if positive else x).float()
+            for x in (knots, np.where(given, doses, 1))
+        )
+        found = interpolate(every, logs, scores).double().numpy()
         pairs = np.flatnonzero(given[1:] & given[:-1] & (np.diff(units) == 0))
         now, before = found[pairs + 1], found[pairs]
         persistence = float(np.clip(now @ before / (before @ before + 1e-3), 0, 1))
         spread = np.sqrt((np.sum((now - persistence * before) ** 2) + 1) / (len(pairs) + 1))
         return cls(
-            zero, centre, scale, *_curves(ordered, places), positive, knots, scores, few,
+            zero, centre, scale, *_curves(ordered, places), positive, logs, scores, few,
             persistence, float(spread), _spans(values, holders),
         )  # fmt: skip
 

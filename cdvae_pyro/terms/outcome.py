@@ -161,14 +161,23 @@ class OutcomeScale:
             )
         ratios, first = outcome[pairs] / outcome[pairs - 1], outcome[~follows]
         spread = max(_typical_size(ratios), 1e-4)
-        guesses = float(ratios.mean()), 0.0, float(first.mean()), spread, max(float(first.std()), spread)
+        guesses = (
+            float(ratios.mean()),
+            0.0,
+            float(first.mean()),
+            spread,
+            max(float(first.std()), spread),
+        )
         return cls(link.name, 0.0, size, *guesses, (float(math.floor(logs.min())), math.inf), 0.0)
 
     def given(self, previous: Tensor) -> dict[str, Tensor]:
         """What the likelihood takes besides the decoder's predictors."""
         if not self.link.relative or self.lag_range is None:
             return {}
-        return {"previous": previous, "least": torch.full_like(previous, math.exp(self.lag_range[0]))}
+        return {
+            "previous": previous,
+            "least": torch.full_like(previous, math.exp(self.lag_range[0])),
+        }
 
 
 def step_sizes(panel: Panel, scale: OutcomeScale, extra: Tensor) -> list[AnyTerm]:

@@ -42,7 +42,7 @@ class Records:
     @classmethod
     def learn(cls, panel: Panel, link: Link, outcome_lags: int) -> Self:
         """Learn an encoding from a training panel and apply it."""
-        treatment = Treatment.learn(panel, SAMPLE_ROWS)
+        treatment = Treatment.learn(panel)
         extra, some = extra_columns(panel, link), slice(None, None, len(panel) // SAMPLE_ROWS + 1)
         covariates = tuple(Covariate.learn(panel, name) for name in panel.columns.covariates)
         columns = _covariate_columns(panel, covariates)

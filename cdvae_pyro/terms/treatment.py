@@ -62,26 +62,23 @@ class Treatment:
     shares: tuple[float, ...]
 
     @classmethod
-    def learn(cls, panel: Panel, most_rows: int) -> Self:
+    def learn(cls, panel: Panel) -> Self:
         """Read the treatments off a training panel, and any dose's scale off some of its rows."""
         columns = []
         for i, (name, labels) in enumerate(panel.labels.items()):
             values = panel.by_column[:, i]
             dose = None
             if not labels:
-                rows = np.isin(panel.unit_of_row, panel.sample(most_rows))
+                rows = np.isin(panel.unit_of_row, panel.sample(100_000))
                 rows |= not np.nanstd(values[rows]) > 0
                 dose = DoseScale.learn(values[rows], panel.unit_of_row[rows])
             columns.append(Column(name, labels, isinstance(panel.columns.kinds[i], str), dose))
         draft = cls(tuple(columns), _terms(columns), (), ())
-        values, total, counts = torch.tensor(panel.treatment[panel.assigned]), 0.0, 0
-        for part in values.split(1_000_000):
-            total += draft.basis(part).sum(0, dtype=torch.float64) / len(values)  # type: ignore[assignment]
-            counts += draft.cell(part).bincount(minlength=len(draft.cells))  # type: ignore[assignment]
-        shares = torch.as_tensor(counts).double().clamp(min=0.5) / len(values)
-        return replace(
-            draft, centre=tuple(torch.as_tensor(total).tolist()), shares=tuple(shares.tolist())
-        )
+        parts = torch.tensor(panel.treatment[panel.assigned]).split(1_000_000)
+        totals = torch.stack([draft.basis(part).sum(0, dtype=torch.float64) for part in parts])
+        counts = torch.cat([draft.cell(part) for part in parts]).bincount(None, len(draft.cells))
+        centre, shares = totals.sum(0) / counts.sum(), counts.double().clamp(min=0.5) / counts.sum()
+        return replace(draft, centre=tuple(centre.tolist()), shares=tuple(shares.tolist()))
 
     def values(self, panel: Panel) -> Tensor:
         """Any panel's treatments, with its labels read as these. A blank is NaN."""
@@ -215,7 +212,8 @@ class Treatment:
                 return column.name
             if arm < 0:
                 return f"{column.name} curve {-arm}"
-            return f"{column.name}[{'any' if column.dose else column.labels[arm]}]"
+            arms = column.labels or ("none", "any" if column.size > 1 else "blank")
+            return f"{column.name}[{arms[arm]}]"
 
         return ":".join(one(*factor) for factor in term)
 

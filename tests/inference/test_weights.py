@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import cdvae_pyro as cp
 from cdvae_pyro.inference.weights import WEIGHTINGS
-from cdvae_pyro.terms.treatment import Binary
 
 E = np.array([[0.2, 0.7, 0.9], [0.4, 0.1, 0.5]])
 W = np.array([[1.0, 0, 1], [0, 0, 1]])
@@ -23,11 +22,11 @@ FORMULAS = {
 
 def weigh(weighting, propensity=E, units=100):
     propensity = torch.tensor(propensity, requires_grad=True)
-    received, kind = (
+    received, marginal = (
         propensity.where(torch.tensor(W == 1), 1 - propensity),
-        Binary(("0", "1"), (P,)),
+        np.where(W, P, 1 - P),
     )
-    weights = weighting(kind, received, torch.tensor(W), torch.tensor(COUNTED), units=units)
+    weights = weighting(received, torch.tensor(marginal), torch.tensor(COUNTED), units=units)
     assert not weights.requires_grad
     return weights.numpy()[COUNTED]
 

@@ -66,7 +66,7 @@ def test_a_member_alone_computes_what_it_does_in_the_ensemble(fit, panel):
         for compute in (
             lambda part: part.model.decode(batch).observed.offset,
             lambda part: part.guide.posterior(batch).mean,
-            lambda part: part.model.propensity(batch).logits,
+            lambda part: part.model.propensity(batch).predictor,
         ):
             assert_close(compute(view)[0], compute(fit.ensemble)[index], rtol=1e-3, atol=1e-4)
 

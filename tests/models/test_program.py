@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO
-from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
 
 import cdvae_pyro as cp
@@ -19,7 +18,7 @@ from cdvae_pyro.inference import nuts
 from cdvae_pyro.models.transition import Transition
 from cdvae_pyro.seeding import seeded
 from cdvae_pyro.terms import Records
-from cdvae_pyro.terms.treatment import Binary
+from cdvae_pyro.terms.contrasts import read_setting
 
 ESTIMATORS = {
     "normal": cp.CDVAE("normal", 1),
@@ -167,7 +166,8 @@ def test_the_closed_form_of_held_out_means_is_the_programs(case):
     (part,) = fit.posterior.held_out(records)
     ((_, drawn),) = fit.posterior.drawn(records, part.units, "past", 4000, 0)
     for treatment in (0.0, 1.0):
-        means, closed = drawn.under(treatment).mean, part.expected(part.decoded.arm(treatment))
+        means = drawn.under(read_setting(fit.encoding.treatment, "w", treatment)).mean
+        closed = part.expected(part.decoded.arm(treatment))
         assert ((means.mean(0) - closed).abs() < 0.1 * means.std(0) + 1e-3)[
             0, part.batch.present
         ].all()
@@ -183,31 +183,17 @@ def test_nuts_targets_the_programs_joint_density(sketch, family_frame, as_panel)
         assert -target.item() == pytest.approx(Trace_ELBO().loss(fit.model, fit.guide, batch), 1e-4)
 
 
-class ThreeArms(Binary, frozen=True):
-    def basis(self, treatment):
-        return one_hot(treatment.long(), 3)[..., 1:].float()
-
-    def distribution(self, predictor):
-        return dist.Categorical(logits=torch.nn.functional.pad(predictor, (1, 0)))
-
-    def predictor(self, mean):
-        return mean.log() - (1 - mean.sum(-1, keepdim=True)).log()
-
-
 @pytest.mark.parametrize("estimator", [cp.CDVAE("normal", 1), cp.MixedEffects(members=1)], ids=repr)
 def test_the_program_learns_a_treatment_with_another_basis(estimator, family_frame, as_panel):
     frame, rng = family_frame("normal", 150, 6), np.random.default_rng(0)
     arm = frame.treatment * rng.choice([1, 2], len(frame))
     frame["outcome"] -= 1.5 * (arm == 2)
-    two = Records.learn(as_panel(frame), estimator.family().link, 2)
-    encoding = replace(two.encoding, treatment=ThreeArms(("a", "b", "c"), (0.25, 0.25)))
-    records = replace(two, encoding=encoding, treatment=torch.tensor(arm.values).float())
-    inputs = encoding.inputs.standardised_on(records.flat_history(np.arange(150)))
-    encoding = replace(encoding, inputs=inputs)
-    batch = replace(records, encoding=encoding).batch(np.arange(150))
+    panel = as_panel(frame.assign(treatment=arm), treatment=cp.Arms("treatment"))
+    records = Records.learn(panel, estimator.family().link, 2)
+    encoding, batch = records.encoding, records.batch(np.arange(150))
 
     with seeded(0), torch.enable_grad():
-        ensemble = estimator._blueprint(encoding, Transition.untrained(encoding)).build(1)
+        ensemble = estimator._blueprint(encoding, Transition.still(encoding)).build(1)
         model, adam = ensemble.model, torch.optim.Adam(ensemble.parameters(), 0.02)
         for _ in range(80):
             adam.zero_grad()
@@ -216,6 +202,5 @@ def test_the_program_learns_a_treatment_with_another_basis(estimator, family_fra
         model = poutine.replay(model, poutine.trace(ensemble.guide).get_trace(batch))
     a, b, c = (site(poutine.do(model, {"w": w}), "y", batch)["fn"].mean.mean() for w in range(3))
     assert_allclose(encoding.outcome.scale * np.array([b - a, c - a]), [0.5, -1], atol=0.15)
-    assert_allclose(
-        ensemble.model.propensity(batch).probs.mean((0, 1, 2)), [0.5, 0.25, 0.25], atol=0.05
-    )
+    chances = ensemble.model.propensity(batch).log_chances.exp()
+    assert_allclose(chances.mean((1, 2, 3)), [0.5, 0.25, 0.25], atol=0.05)

@@ -1,3 +1,4 @@
+from collections import namedtuple
 from copy import deepcopy
 from dataclasses import replace
 
@@ -9,7 +10,15 @@ from scipy import optimize, stats
 from scipy.special import expit
 
 import cdvae_pyro as cp
-from cdvae_pyro.queries.averages import Scores, doubly_robust
+from cdvae_pyro.queries import scores as arm_scores
+
+Scores = namedtuple("Scores", "unit treatment outcome untreated treated propensity")
+
+
+def doubly_robust(scores, target):
+    unit, w, y, untreated, treated, e = scores
+    sides = (np.column_stack(pair) for pair in ((w, 1 - w), (treated, untreated), (e, 1 - e)))
+    return arm_scores.Scores(unit, unit >= 0, y, *sides).average(target)
 
 
 def true_scores(seed, units=4000, periods=10):

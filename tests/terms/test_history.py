@@ -4,10 +4,10 @@ import torch
 from torch.testing import assert_close
 
 from cdvae_pyro.terms.history import History, Memory
-from cdvae_pyro.terms.treatment import Binary
+from cdvae_pyro.terms.treatment import Column, Treatment
 
 NAN, MEMORY = np.nan, 24
-CODE = Binary(("0", "1"), (0.5,)).code
+CODE = Treatment((Column("w", ("0", "1"), True, None),), (((0, 1),),), (0.5,), (0.5, 0.5)).code
 
 
 def test_a_history_holds_what_came_before_and_skips_blanks():

@@ -1,0 +1,97 @@
+"""Doses and arms against the causal forest: ``python -m benchmarks.treatments STUDY``.
+
+``effects`` scores individual effects on new units, over five seeds. ``averages`` counts how often
+90% intervals hold the population's averages, over 50 small panels.
+"""
+
+import argparse
+import time
+
+import numpy as np
+import pandas as pd
+
+import cdvae_pyro as cp
+from cdvae_pyro.simulate import Combined, Diets, Doses
+
+#: Each world's contrasts, as a treatment and what it is against.
+CONTRASTS = {
+    Doses: [(20, 0), (35, 10), (cp.Shift(times=1.5), "observed")],
+    Diets: [("B", "A"), ("C", "A"), ("D", "A")],
+    Combined: [
+        ({"hours": 6}, {"hours": 3}),
+        ({"aid": 1}, {"aid": 0}),
+        ({"hours": cp.Shift(by=1)}, "observed"),
+    ],
+}
+CURVES = {Doses: [0, 10, 20, 35], Combined: [3, 5, 7]}
+
+
+def effects(world: type, seed: int):
+    train = world(seed=seed)
+    test, fits = train.new_units(500), {}
+    for name, estimator in {
+        "CDVAE": cp.CDVAE(),
+        "mixed": cp.MixedEffects(),
+        "forest": cp.baselines.CausalForest(),
+    }.items():
+        start = time.process_time()
+        fits[name] = estimator.fit(train.panel, seed=seed), time.process_time() - start
+    for treatment, versus in CONTRASTS[world]:
+        truth, asked = test.effect(treatment, versus), {"treatment": treatment, "versus": versus}
+        tables = {("forest", "past"): fits["forest"][0].ite(test.panel, **asked)}
+        for name, given in (("CDVAE", "all"), ("CDVAE", "past"), ("mixed", "all")):
+            tables[name, given] = fits[name][0].ite(test.panel, given, **asked).summary()
+        for (name, given), table in tables.items():
+            # A shift that leaves a row as it is has an effect of exactly 0, and is no test.
+            rows = (truth != 0) & np.asarray(table.get("supported", True))
+            yield (
+                (f"{treatment} against {versus}", f"{name}, {given}"),
+                {
+                    "RMSE": cp.metrics.rmse(table["mean"], truth),
+                    "coverage": cp.metrics.coverage(
+                        table.lower[rows], table.upper[rows], truth[rows]
+                    ),
+                    "time ÷ CDVAE's": fits[name][1] / fits["CDVAE"][1],
+                },
+            )
+
+
+def averages(world: type, seed: int):
+    sample, population = world(300, 8, seed), world(100_000, 8, 10_000)
+    fit, found = cp.CDVAE().fit(sample.panel, seed=seed), {}
+    for treatment, versus in CONTRASTS[world]:
+        asked, every = {"treatment": treatment, "versus": versus}, sample.effect(treatment, versus)
+        rows = fit.ite(sample.panel, draws=1, **asked).supported
+        # The population's mean, moved by as much as leaving out the unsupported rows moves it here.
+        truth = population.effect(treatment, versus).mean() + every[rows].mean() - every.mean()
+        found[f"{treatment} against {versus}"] = fit.average_effect(sample.panel, **asked), truth
+    for dose in CURVES.get(world, ()):
+        truth = population.outcome({world.kinds[-1].column: dose}).mean()
+        found[f"curve at {dose}"] = fit.dose_response(sample.panel, [dose]), truth
+    for name, (table, truth) in found.items():
+        estimate, se, lower, upper = table.iloc[0, :4]
+        covered = lower <= truth <= upper
+        yield (name, "CDVAE"), {"coverage": covered, "bias": estimate - truth, "se": se}
+
+
+def main() -> None:
+    parser, worlds = (
+        argparse.ArgumentParser(description=__doc__),
+        {w.__name__: w for w in CONTRASTS},
+    )
+    parser.add_argument("study", choices=("effects", "averages"))
+    parser.add_argument("--worlds", nargs="+", choices=worlds, default=list(worlds))
+    parser.add_argument("--runs", type=int)
+    given = parser.parse_args()
+    study, runs = (effects, 5) if given.study == "effects" else (averages, 50)
+    found = {
+        (name, *key, seed): scores
+        for name in given.worlds
+        for seed in range(given.runs or runs)
+        for key, scores in study(worlds[name], seed)
+    }
+    print(pd.DataFrame(found).T.astype(float).groupby(level=[0, 1, 2]).mean().round(3).to_string())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Treatments and contrasts as the command's options write them."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import cdvae_pyro as cp
+
+if TYPE_CHECKING:
+    from cdvae_pyro.panel.kinds import Kind
+    from cdvae_pyro.terms.contrasts import Contrast
+    from cdvae_pyro.terms.treatment import Treatment
+
+_SHIFT = re.compile(r"observed *([-+*]) *([0-9]*\.?[0-9]+(?:e-?[0-9]+)?)")
+
+
+def kinds(given: list[tuple[str, str]]) -> list[Kind]:
+    """The treatments that ``--treatment``, ``--arms`` and ``--dose`` name, in their order."""
+    make: dict[str, Any] = {
+        "treatment": str,
+        "arms": lambda text: cp.Arms(*text.split("=", 1)),
+        "dose": cp.Dose,
+    }
+    return [make[option](text) for option, text in given]
+
+
+def as_options(treatments: Iterable[Kind]) -> str:
+    """The inverse of :func:`kinds`, but for any reference."""
+    return " ".join(
+        f"--treatment {k}" if isinstance(k, str) else f"--{type(k).__name__.lower()} {k.column}"
+        for k in treatments
+    )
+
+
+def need_names(panel: cp.Panel, options: Namespace) -> bool:
+    """Whether results must say which contrast they are of."""
+    return bool(options.set or options.versus) or not isinstance(panel.columns.treatment, str)
+
+
+def contrasts(kind: Treatment, options: Namespace) -> list[Contrast]:
+    """The contrast that ``--set`` and ``--versus`` name, or else the standard ones."""
+    from cdvae_pyro.terms.contrasts import read_contrast, standard_contrasts
+
+    if not options.set and not options.versus:
+        return standard_contrasts(kind)
+    return [read_contrast(kind, _side(kind, options.set), _side(kind, options.versus))]
+
+
+def before_fitting(panel: cp.Panel, options: Namespace) -> list[Contrast]:
+    """The :func:`contrasts` that this panel's fit will have, so that a slip costs no training."""
+    from cdvae_pyro.terms.treatment import Treatment, check_varies
+
+    check_varies(panel)
+    return contrasts(Treatment.learn(panel), options)
+
+
+def _side(kind: Treatment, texts: list[str] | None) -> Any:
+    found: dict[str, Any] = {}
+    for text in texts or ():
+        name = next((name for name in kind.names if text.startswith(f"{name}=")), None)
+        if name is None and kind.event_shape:
+            if texts == ["observed"]:
+                return text
+            raise cp.SettingError(f"Write {text!r} as COLUMN=VALUE, with one of {kind.names}.")
+        if (name or kind.names[0]) in found:
+            raise cp.SettingError(f"{name or kind.names[0]!r} is set twice on one side.")
+        found[name or kind.names[0]] = _value(text[len(name) + 1 :] if name else text)
+    return found or None
+
+
+def _value(text: str) -> Any:
+    if not (shift := _SHIFT.fullmatch(text)):
+        return text
+    sign, number = shift.groups()
+    return cp.Shift(times=float(number)) if sign == "*" else cp.Shift(by=float(sign + number))
