@@ -127,6 +127,7 @@ class CDVAE(Estimator):
             hidden = Hidden(latest_inputs(encoding), INPUT_BOUND, WIDTHS[:1], True)
         # Sizes that stay within the noise's own range need no powers, which only add error there.
         sizes = [i for i in inputs.positions(Sizes, column=0) if 3 * inputs.scale[i] > NOISE_RANGE]
+        alone = [k for k, term in enumerate(encoding.treatment.terms) if len(term) == 1]
         return Network(
             self.latent_dim,
             hidden,
@@ -136,7 +137,7 @@ class CDVAE(Estimator):
             NOISE_RANGE,
             stretching=tuple(sizes),
             steady=(0, *inputs.positions(OutcomeLags, column=0)) if exact else (0,),
-            following=tuple(range(len(encoding.treatment.centre))) if exact else (),
+            following=tuple(alone) if exact else (),
             effect_bound=EFFECT_BOUND,
             # An encoder learns a unit's response only if the decoder already makes much of it.
             effect_start=0.1 if exact else 3.5,

@@ -1,5 +1,7 @@
 """A Gaussian posterior over the last layer of the offsets, with u marginalised."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,9 @@ from cdvae_pyro.models.decoder import in_turn
 from cdvae_pyro.models.layers import Column
 from cdvae_pyro.terms import CHUNK_ROWS, SAMPLE_ROWS, Batch, Records
 
+#: How many weights of bends, interactions and single arms have a posterior.
+MOST_MINOR = 300
+
 
 @torch.no_grad()
 def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor:
@@ -22,45 +27,52 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     short. Rows are unweighted here: weights train the networks, and must not temper a posterior.
     """
     sides = ensemble.model.decoder.sides
-    columns = [column for side in sides for part in side.last_layer() for column in part]
-    sizes = [len(column.layer.family) for column in columns]
+    parts = [(k, part) for side in sides for k, part in enumerate(side.last_layer())]
+    columns = [column for _, part in parts for column in part]
     weights = torch.cat([layer.weight[..., i] for layer, i in columns], -1).double()
-    hessian, gradient = _quadratic(ensemble, records, weights, ranks)
-    natural = gradient[..., None] + hessian @ weights[..., None]
-    prior = _likeliest(columns, hessian, natural)
+    sizes, learned = [len(c.learned) for c in columns], torch.cat([c.learned for c in columns])
+
+    def marked(which: Callable[[int, list[Column]], bool]) -> Tensor:
+        return torch.cat([torch.full_like(c.learned, which(k, p)) for k, p in parts for c in p])
+
+    # An effect that is shrunk even in its intercept, such as a bend, may well be absent. Their
+    # intercepts and largest weights take part, and the others stay as training left them.
+    minor = marked(lambda k, part: k > 0 and bool(part[0].learned[:1].any()))
+    spare = minor.clone()
+    spare[np.cumsum([0, *(sum(len(c.learned) for c in part) for _, part in parts[:-1])])] = False
+    size = weights.square().mean(0).where(spare, torch.inf)
+    kept = size.argsort(descending=True)[: int((~spare).sum()) + MOST_MINOR].sort().values
+
+    hessian, gradient = _quadratic(ensemble, records, weights, kept, ranks)
+    natural = gradient[..., None] + hessian @ weights[:, kept, None]
+    prior = _likeliest(columns, kept, hessian, natural)
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
     if ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide):
-        mode = torch.cholesky_solve(natural, _cholesky(hessian, prior))[..., 0]
-        for (layer, output), part in zip(columns, mode.split(sizes, -1), strict=True):
+        weights[:, kept] = torch.cholesky_solve(natural, _cholesky(hessian, prior))[..., 0]
+        for (layer, output), part in zip(columns, weights.split(sizes, -1), strict=True):
             layer.weight[..., output] = part
-    # An effect's weight that was shrunk away is not known to be 0, only to be too small to detect.
+    # A main effect's weight that was shrunk away is not known to be 0, only too small to detect.
     undetected = 1 / (hessian.diagonal(dim1=-2, dim2=-1) + 100)
-    # An effect that is shrunk even in its intercept, such as a bend, may well be absent altogether.
-    main = [
-        k > 0 and not part[0].learned[:1].any()
-        for side in sides
-        for k, part in enumerate(side.last_layer())
-        for _ in part
-    ]
-    doubtful = torch.cat([column.learned & own for column, own in zip(columns, main, strict=True)])
-    factor = _cholesky(hessian, prior.maximum(undetected * doubtful))
-    identity = torch.eye(sum(sizes)).to(factor)
-    return torch.linalg.solve_triangular(factor.mT, identity, upper=True).float()
+    doubtful = learned & ~minor & marked(lambda k, _: k > 0)
+    factor = _cholesky(hessian, prior.maximum(undetected * doubtful[kept]))
+    root = torch.linalg.solve_triangular(factor.mT, torch.eye(len(kept)).to(factor), upper=True)
+    return root.new_zeros(*weights.shape, len(kept)).index_copy(1, kept, root).float()
 
 
-def _likeliest(columns: list[Column], hessian: Tensor, natural: Tensor) -> Tensor:
-    """The weights' prior variances, moved from training's to the marginal likelihood's peak."""
+def _likeliest(columns: list[Column], kept: Tensor, hessian: Tensor, natural: Tensor) -> Tensor:
+    """The kept weights' prior variances, moved from training's to the marginal likelihood's peak."""
     variance = torch.cat([layer.variance[..., i] for layer, i in columns], -1).double()
-    information, sizes = hessian.diagonal(dim1=-2, dim2=-1), [len(c.layer.family) for c in columns]
+    information, sizes = hessian.diagonal(dim1=-2, dim2=-1), [len(c.learned) for c in columns]
+    every = variance.new_zeros(3, *variance.shape)
     # A round costs the cube of the size, so a very wide layer keeps what training found.
-    for _ in range(min(8, 10**9 // sum(sizes) ** 3) * any(c.layer.learned.any() for c in columns)):
-        covariance = torch.cholesky_inverse(_cholesky(hessian, variance))
-        degrees = (1 - covariance.diagonal(dim1=-2, dim2=-1) / variance).clamp(min=0)
-        found = torch.stack([(covariance @ natural)[..., 0] ** 2, information, degrees])
-        pairs = zip(columns, found[..., None].split(sizes, -2), strict=True)
+    for _ in range(min(8, 10**9 // len(kept) ** 3) * any(c.learned.any() for c in columns)):
+        covariance = torch.cholesky_inverse(_cholesky(hessian, variance[:, kept]))
+        degrees = (1 - covariance.diagonal(dim1=-2, dim2=-1) / variance[:, kept]).clamp(min=0)
+        every[..., kept] = torch.stack([(covariance @ natural)[..., 0] ** 2, information, degrees])
+        pairs = zip(columns, every[..., None].split(sizes, -2), strict=True)
         wanted = [likeliest_variance(layer, slice(i, i + 1), *own) for (layer, i), own in pairs]
         variance = torch.cat(wanted, 1)[..., 0]
-    return variance
+    return variance[:, kept]
 
 
 def _cholesky(hessian: Tensor, prior_variance: Tensor) -> Tensor:
@@ -74,10 +86,12 @@ def _cholesky(hessian: Tensor, prior_variance: Tensor) -> Tensor:
     return factor
 
 
-def _quadratic(ensemble: Ensemble, records: Records, weights: Tensor, ranks: Ranks) -> list[Tensor]:
+def _quadratic(
+    ensemble: Ensemble, records: Records, weights: Tensor, kept: Tensor, ranks: Ranks
+) -> list[Tensor]:
     """Each member's Hessian and gradient of the log-likelihood of its training units."""
     members, size = weights.shape
-    grams = weights.new_zeros(members, size + 1, size + 1)
+    grams = weights.new_zeros(members, len(kept) + 1, len(kept) + 1)
     folds, views = ensemble.folds(records.panel), ensemble.views()
     # A larger panel's posterior is that of a sample, which is already far narrower than u's.
     chunks = records.chunks(100 * CHUNK_ROWS // size, records.sample(10 * SAMPLE_ROWS))
@@ -85,15 +99,14 @@ def _quadratic(ensemble: Ensemble, records: Records, weights: Tensor, ranks: Ran
         batch = records.batch(units).to(weights.device)
         for member, view in enumerate(views):
             if len(own := np.flatnonzero(folds[units] != member)):
-                rows = _whitened(
-                    view, batch.take(torch.tensor(own, device=weights.device))
-                ).flatten(0, 1)
+                some = batch.take(torch.tensor(own, device=weights.device))
+                rows = _whitened(view, some, kept).flatten(0, 1)
                 grams[member] += rows.T @ rows
     ranks.add(grams)
     return [grams[:, :-1, :-1], grams[:, :-1, -1]]
 
 
-def _whitened(member: Ensemble, batch: Batch) -> Tensor:
+def _whitened(member: Ensemble, batch: Batch, kept: Tensor) -> Tensor:
     """The design and the residual, ``(unit, time, weight + 1)``, with u's correlation taken out."""
     decoded = member.model.decode(batch)
     belief = EvidenceGuide(member.model).belief(batch, decoded.observed, "all")
@@ -104,4 +117,7 @@ def _whitened(member: Ensemble, batch: Batch) -> Tensor:
         for factor, design in zip(factors, side.designs(), strict=True):
             own = factor * design
             scaled.append(in_turn([own if s is side else own.new_zeros(()) for s in sides], -2))
-    return belief.filter.whitened(torch.cat([*scaled, belief.residual()], -1))
+    design = torch.cat([*scaled, belief.residual()], -1)
+    if len(kept) + 1 < design.shape[-1]:
+        design = torch.cat([design[..., kept], design[..., -1:]], -1)
+    return belief.filter.whitened(design)

@@ -27,6 +27,12 @@ def dose_outputs(kind: Treatment) -> dict[int, slice]:
     return found
 
 
+def _normal_rule(order: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Nodes and weights in even steps, since Gauss's lie too far apart to follow a dose's bends."""
+    nodes = torch.linspace(-1, 1, order).to(like) * 0.9 * order**0.5
+    return nodes, (-(nodes**2) / 2).softmax(0)
+
+
 class TreatmentLaw(TorchDistribution):
     """Cells follow a multinomial logit, and a dose's normal score is normal.
 
@@ -103,9 +109,7 @@ class TreatmentLaw(TorchDistribution):
 
     def quadrature(self, order: int) -> tuple[Tensor, Tensor]:
         """Values and their weights along a new first dimension, with ``order`` nodes a dose."""
-        # Even steps, since Gauss's nodes lie too far apart to follow a dose's bends.
-        kind, nodes = self.kind, torch.linspace(-1, 1, order).to(self.predictor) * 0.9 * order**0.5
-        sizes = (-(nodes**2) / 2).softmax(0)
+        kind, (nodes, sizes) = self.kind, _normal_rule(order, self.predictor)
         index = torch.from_numpy(np.indices((len(kind.cells), *[order] * len(kind.doses))))
         index, lead = index.flatten(1).T.to(nodes.device), (-1, *[1] * len(self.batch_shape))
         arms, errors = kind.cells.to(nodes)[index[:, 0]], nodes[index[:, 1:]]
@@ -122,12 +126,23 @@ class TreatmentLaw(TorchDistribution):
 
     @cached_property
     def basis_mean(self) -> Tensor:
-        """E[φ(w) | h], ``(..., term)``."""
-        if not self.kind.doses:
-            table = self.kind.cell_basis.to(self.predictor)
-            return torch.tensordot(table.T, self.log_chances.exp(), 1).movedim(0, -1)
-        values, weights = self.quadrature({1: 9, 2: 4}.get(len(self.kind.doses), 3))
-        return (self.kind.basis(values) * weights[..., None]).sum(0)
+        """E[φ(w) | h], ``(..., term)``. For speed, a dose meets the rest of its row at their means."""
+        kind, table = self.kind, self.kind.cell_basis.to(self.predictor)
+        discrete = torch.tensordot(table.T, self.log_chances.exp(), 1)
+        if not kind.doses:
+            return discrete.movedim(0, -1)
+        means = dict(zip((kind.terms[k] for k in kind.discrete), discrete, strict=True))
+        (nodes, sizes), scores = _normal_rule(9, discrete), dict[Factor, Tensor]()
+        for i, dose in kind.doses.items():
+            location, log_scale, *slopes = self.predictor[..., dose_outputs(kind)[i]].unbind(-1)
+            for other, slope in zip(couplings(kind, i), slopes, strict=True):
+                location = location + slope * (scores[other] if other in scores else means[other,])
+            given, spread = means.get(((i, 1),), 1.0), log_scale.exp()[..., None]
+            doses = dose.at((location[..., None] + spread * nodes).nan_to_num().clamp(-5, 5))
+            curves, scores[i, -1] = (sizes @ dose.basis(doses)).unbind(-1), location * given
+            means |= {((i, -1 - k),): curve * given for k, curve in enumerate(curves)}
+        found = [means[t] if t in means else means[t[:1]] * means[t[1:]] for t in kind.terms]
+        return torch.stack(found).movedim(0, -1)
 
     def _log_chance(self, value: Tensor) -> Tensor:
         cell, table = self.kind.cell(value), self.log_chances

@@ -47,17 +47,21 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     # The intercepts move as their posterior would, had it seen those means.
     parts = posterior.ensemble.model.decoder.sides[0].last_layer()
     at = list(accumulate(sum(len(column.layer.family) for column in part) for part in parts[:-1]))
-    covariance = posterior.roots.double() @ posterior.roots.double().mT
-    reach = covariance[:, at][..., at] @ slopes.mT
+    roots = posterior.roots.double()
+    reach = roots[:, at] @ roots[:, at].mT @ slopes.mT
     gain = reach @ torch.linalg.pinv(slopes @ reach, hermitian=True)
     moves = gain @ (common - means)[..., None]
     for ((layer, output), *_), move in zip(parts[1:], moves[..., 0].T, strict=True):
         layer.weight[:, 0, output] += move
     doubt = means.var(0, correction=0) + (robust - common) ** 2 * float(np.isfinite(leash))
-    covariance[:, torch.tensor(at)[:, None], at] += (gain * doubt) @ gain.mT
+    kept = roots.any(-1).any(0)
+    added = roots.new_zeros(*roots.shape[:2], len(doubt))
+    added[:, at] = gain * doubt.sqrt()
+    wider = torch.cat([roots, added], -1)[:, kept]
     # The symmetric root, under which one draw of noise moves all members alike.
-    sizes, axes = torch.linalg.eigh(covariance)
-    return ((axes * sizes.clamp(min=0).sqrt()[:, None]) @ axes.mT).float()
+    sizes, axes = torch.linalg.eigh(wider @ wider.mT)
+    roots[:, kept] = (axes * sizes.clamp(min=0).sqrt()[:, None]) @ axes.mT
+    return roots.float()
 
 
 def _means(

@@ -28,7 +28,7 @@ class Posterior:
     blueprint: Blueprint
     ensemble: Ensemble
     #: Roots R of the last layers' covariances R Rᵀ.
-    roots: Tensor  # (member, weight, weight)
+    roots: Tensor  # (member, weight, direction)
     support: CommonSupport
     #: After NUTS, an ensemble with one member for each of its draws, which results then use.
     samples: Ensemble | None

@@ -1,11 +1,12 @@
 """The curves in which an outcome may follow a dose, and the scale on which a dose is normal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import torch
 from scipy.interpolate import CubicSpline
+from scipy.special import ndtri
 from torch import Tensor
 
 from cdvae_pyro.terms import skew
@@ -34,7 +35,7 @@ class DoseScale:
     #: That line, then ever less smooth natural splines, uncorrelated and equally large.
     grid: Tensor  # (point,)
     curves: Tensor  # (point, curve)
-    #: Some doses, or their logs if all are ``positive``, and their normal scores.
+    #: Some doses, or their logs if scores need doses to be ``positive``, and their scores.
     positive: bool
     knots: Tensor
     scores: Tensor
@@ -47,39 +48,54 @@ class DoseScale:
     spans: tuple[tuple[float, float], ...]
 
     @classmethod
-    def learn(cls, doses: np.ndarray, units: np.ndarray) -> Self:
-        """From some units' sorted rows, where a blank dose is NaN and the others vary."""
+    def learn(cls, doses: np.ndarray, units: np.ndarray, covariates: np.ndarray) -> Self:
+        """From some units' sorted rows, where a blank dose is NaN and the others vary.
+
+        Scores are the standardised doses, their logs or their ranks, whichever leaves the likeliest
+        normal errors after the dose before and the ``(row, column)`` covariates.
+        """
         doses, known = doses.astype(np.float64), ~np.isnan(doses)
         given = known & (doses != 0)
         zero = np.sum(doses == 0) >= max(FEWEST_HOLDERS, known.sum() / 200)
         zero = bool(zero and np.ptp(doses[given]) > 0)
         given = given if zero else known
         values, holders = doses[given], units[given]
-        distinct, positive = np.unique(values), bool(values.min() > 0)
-        if few := len(distinct) <= 12 and len(common(values, holders)) == len(distinct):
-            knots = places = distinct
-        else:
-            knots, places = (
-                _quantiles(values, holders, last, count, positive)
-                for last, count in ((2.4, 9), (1.9, 6))
-            )
-        ordered, centre, scale = np.sort(values), float(values.mean()), float(values.std())
-        below = sum(np.searchsorted(ordered, knots, side) for side in ("left", "right")) / 2
-        scores = torch.special.ndtri(torch.tensor((below + 0.5) / (len(values) + 1))).float()
-        scores += 1e-3 * torch.arange(len(scores))  # Two knots may have the same doses below them.
-        logs, every = (
-            torch.tensor(np.log(x) if positive else x).float()
-            for x in (knots, np.where(given, doses, 1))
+        distinct, ordered, positive = np.unique(values), np.sort(values), bool(values.min() > 0)
+        few = len(distinct) <= 12 and len(common(values, holders)) == len(distinct)
+        knots, places = (
+            distinct if few else _quantiles(values, holders, last, count, positive)
+            for last, count in ((2.4, 9), (1.9, 6))
         )
-        found = interpolate(every, logs, scores).double().numpy()
-        pairs = np.flatnonzero(given[1:] & given[:-1] & (np.diff(units) == 0))
-        now, before = found[pairs + 1], found[pairs]
+        below = (ordered.searchsorted(knots) + ordered.searchsorted(knots, "right")) / 2
+        # The slope keeps two knots apart that have the same doses below them.
+        scores = ndtri((below + 0.5) / (len(values) + 1)) + 1e-3 * np.arange(len(knots))
+        scales = [(positive, np.log(knots) if positive else knots, scores)]
+        for logged in (True,) * (positive and not few) + (False,) * (not zero and not few):
+            own, ends = np.log(values) if logged else values, np.array([-1.0, 1.0])
+            scales.append((logged, own.mean() + own.std() * ends, ends))
+
+        follows = (given & np.roll(given, 1) & (np.diff(units, prepend=-1) == 0))[given]
+        shared = zero, float(values.mean()), float(values.std()), *_curves(ordered, places)
+        spans, found = _spans(values, holders), []
+        for logged, *pair in scales:
+            knots_and_scores = (torch.tensor(x).float() for x in pair)
+            dose = cls(*shared, logged, *knots_and_scores, few, 0.0, 1.0, spans)  # type: ignore[call-arg, arg-type]
+            found.append(dose._with_guess(torch.from_numpy(values), follows, covariates[given]))
+        return max(found, key=lambda pair: pair[1])[0]
+
+    def _with_guess(
+        self, doses: Tensor, follows: np.ndarray, covariates: np.ndarray
+    ) -> tuple[Self, float]:
+        """This scale with its first guess, and the mean log likelihood of a regression on it."""
+        now = self.score(doses).numpy()
+        before = np.roll(now, 1) * follows
         persistence = float(np.clip(now @ before / (before @ before + 1e-3), 0, 1))
-        spread = np.sqrt((np.sum((now - persistence * before) ** 2) + 1) / (len(pairs) + 1))
-        return cls(
-            zero, centre, scale, *_curves(ordered, places), positive, logs, scores, few,
-            persistence, float(spread), _spans(values, holders),
-        )  # fmt: skip
+        spread = (np.sum((now - persistence * before)[follows] ** 2) + 1) / (follows.sum() + 1)
+        rows = follows | (follows.mean() < 0.25)
+        design = np.column_stack([np.ones(len(now)), follows, before, covariates])[rows]
+        errors = now[rows] - design @ np.linalg.lstsq(design, now[rows], rcond=None)[0]
+        fit = float(self.log_slope(doses)[rows].mean()) - np.log(errors.std() + 1e-3)
+        return replace(self, persistence=persistence, spread=float(spread**0.5)), fit
 
     def given(self, doses: Tensor) -> Tensor:
         """Whether any dose was given."""

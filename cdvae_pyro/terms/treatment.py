@@ -71,7 +71,10 @@ class Treatment:
             if not labels:
                 rows = np.isin(panel.unit_of_row, panel.sample(100_000))
                 rows |= not np.nanstd(values[rows]) > 0
-                dose = DoseScale.learn(values[rows], panel.unit_of_row[rows])
+                numbers = [x[rows] for x in panel.covariates.values() if isinstance(x, np.ndarray)]
+                numbers = [np.zeros(rows.sum()), *numbers[: min(rows.sum() // 50, 30)]]
+                covariates = np.ma.masked_invalid(np.column_stack(numbers)).anom(axis=0).filled(0)
+                dose = DoseScale.learn(values[rows], panel.unit_of_row[rows], covariates)
             columns.append(Column(name, labels, isinstance(panel.columns.kinds[i], str), dose))
         draft = cls(tuple(columns), _terms(columns), (), ())
         parts = torch.tensor(panel.treatment[panel.assigned]).split(1_000_000)

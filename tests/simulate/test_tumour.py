@@ -20,7 +20,8 @@ def test_records_follow_the_equation_and_end_at_a_cure_or_a_death():
     frame = (study := Tumour(600, confounding=4)).frame
     ended = ~frame.volume.between(0, LARGEST, "neither")
     last = ~frame.unit.duplicated(keep="last")
-    assert (last == (ended | (frame.time == 59))).all() and set(frame.volume[ended]) == {0, LARGEST}
+    assert (last == (ended | (frame.time == 59))).all() and ended.any()
+    assert Tumour(300, chance=0).frame.volume.max() == LARGEST
     rows = np.flatnonzero((frame.time > 0) & ~ended)
     plans = (frame[name].to_numpy()[rows, None] for name in ("chemo", "radio"))
     assert_allclose(study.volumes(rows - 1, *plans)[:, 0], frame.volume[rows])

@@ -88,7 +88,7 @@ class PosteriorDraws:
         by_row = layout.empty(draws, len(contrasts))
         log_likelihood = np.empty((draws, len(layout.units if by_unit else layout.rows)))
         model = posterior.ensemble.model
-        layer, latent = np.empty((draws, posterior.roots.shape[-1])), None
+        layer, latent = np.empty((draws, posterior.roots.shape[1])), None
         if size := cls.latent_size(posterior, layout):
             latent = np.empty((draws, size)).reshape(draws, -1, model.latent_dim)
 
