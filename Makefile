@@ -20,6 +20,9 @@ benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.calibration
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.render
+	$(BIN)/python -m benchmarks.treatments effects
+	$(BIN)/python -m benchmarks.treatments averages
+	$(BIN)/python -m benchmarks.tumour
 
 benchmark-quick: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.table --quick

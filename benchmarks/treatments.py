@@ -26,8 +26,8 @@ CONTRASTS = {
 CURVES = {Doses: [0, 10, 20, 35], Combined: [3, 5, 7]}
 
 
-def effects(world: type, seed: int):
-    train = world(seed=seed)
+def effects(world: type, seed: int, periods: int = 20):
+    train = world(periods=periods, seed=seed)
     test, fits = train.new_units(500), {}
     for name, estimator in {
         "CDVAE": cp.CDVAE(),
@@ -56,8 +56,8 @@ def effects(world: type, seed: int):
             )
 
 
-def averages(world: type, seed: int):
-    sample, population = world(300, 8, seed), world(100_000, 8, 10_000)
+def averages(world: type, seed: int, periods: int = 8):
+    sample, population = world(300, periods, seed), world(40_000, periods, 10_000)
     fit, found = cp.CDVAE().fit(sample.panel, seed=seed), {}
     for treatment, versus in CONTRASTS[world]:
         asked, every = {"treatment": treatment, "versus": versus}, sample.effect(treatment, versus)
@@ -65,9 +65,10 @@ def averages(world: type, seed: int):
         # The population's mean, moved by as much as leaving out the unsupported rows moves it here.
         truth = population.effect(treatment, versus).mean() + every[rows].mean() - every.mean()
         found[f"{treatment} against {versus}"] = fit.average_effect(sample.panel, **asked), truth
-    for dose in CURVES.get(world, ()):
+    curve = fit.dose_response(sample.panel, CURVES[world]) if world in CURVES else pd.DataFrame()
+    for dose in curve.index:
         truth = population.outcome({world.kinds[-1].column: dose}).mean()
-        found[f"curve at {dose}"] = fit.dose_response(sample.panel, [dose]), truth
+        found[f"curve at {dose}"] = curve.loc[[dose]], truth
     for name, (table, truth) in found.items():
         estimate, se, lower, upper = table.iloc[0, :4]
         covered = lower <= truth <= upper
@@ -82,13 +83,14 @@ def main() -> None:
     parser.add_argument("study", choices=("effects", "averages"))
     parser.add_argument("--worlds", nargs="+", choices=worlds, default=list(worlds))
     parser.add_argument("--runs", type=int)
+    parser.add_argument("--periods", type=int)
     given = parser.parse_args()
     study, runs = (effects, 5) if given.study == "effects" else (averages, 50)
     found = {
         (name, *key, seed): scores
         for name in given.worlds
         for seed in range(given.runs or runs)
-        for key, scores in study(worlds[name], seed)
+        for key, scores in study(worlds[name], seed, *filter(None, [given.periods]))
     }
     print(pd.DataFrame(found).T.astype(float).groupby(level=[0, 1, 2]).mean().round(3).to_string())
 

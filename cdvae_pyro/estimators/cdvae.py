@@ -54,10 +54,10 @@ class CDVAE(Estimator):
     Parameters
     ----------
     likelihood : str or Likelihood
-        ``"normal"``, ``"student_t"``, ``"lognormal"``, ``"gamma"``, ``"hurdle_lognormal"``,
-        ``"hurdle_gamma"``, ``"bernoulli"``, ``"poisson"``, ``"negative_binomial"`` or
-        ``"zero_inflated_poisson"``. The default, ``"auto"``, chooses one from the outcome, and the
-        fit's ``estimator.likelihood`` says which.
+        ``"normal"``, ``"student_t"``, ``"lognormal"``, ``"gamma"``, ``"growth"``,
+        ``"hurdle_lognormal"``, ``"hurdle_gamma"``, ``"bernoulli"``, ``"poisson"``,
+        ``"negative_binomial"`` or ``"zero_inflated_poisson"``. The default, ``"auto"``, chooses one
+        from the outcome, and the fit's ``estimator.likelihood`` says which.
     members : int
         How many models to train together, each holding out one fold of the units.
     latent_dim : int

@@ -38,7 +38,7 @@ class Study(ABC):
 
     kinds: ClassVar[tuple[Kind, ...]]
 
-    def __init__(self, units: int = 1_000, periods: int = 12, seed: int | list[int] = 0) -> None:
+    def __init__(self, units: int = 1_000, periods: int = 20, seed: int | list[int] = 0) -> None:
         if units < 1 or periods < 1 or np.min(seed) < 0:
             raise SettingError("units and periods must be at least 1, and seed at least 0.")
         rng, self._seed, self._periods = np.random.default_rng(seed), np.ravel(seed), periods
