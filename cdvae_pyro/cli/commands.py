@@ -116,7 +116,7 @@ def _write_effects(
 
     tables, drawing = [], (panel, options.given, options.draws, options.seed)
     for contrast in asked:
-        effects = fitted.ite(*drawing, treatment=contrast.treatment, versus=contrast.versus)
+        effects = fitted.ite(*drawing, **contrast.asked)
         tables.append(effects.summary())
         if treatments.need_names(panel, options):
             tables[-1].insert(2, "contrast", str(contrast))
@@ -127,7 +127,7 @@ def _write_effects(
 
 def _average(fitted: cp.Fit, panel: cp.Panel, contrast: Contrast, *, named: bool) -> str:
     try:
-        table = fitted.average_effect(panel, treatment=contrast.treatment, versus=contrast.versus)
+        table = fitted.average_effect(panel, **contrast.asked)
         estimate, lower, upper = table.iloc[0][["estimate", "lower", "upper"]]
     except cp.PanelError as error:
         return str(error)
@@ -139,7 +139,8 @@ def _write_report(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespac
     from cdvae_pyro.report import Report
 
     try:
-        report = Report(fitted, panel, options.file.name, options.seed)
+        asked = treatments.sides(fitted.encoding.treatment, options)
+        report = Report(fitted, panel, options.file.name, options.seed, **asked)
         report.write(path, overwrite=options.overwrite)
     except Exception as error:
         raise cp.StorageError(

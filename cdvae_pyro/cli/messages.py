@@ -20,6 +20,7 @@ _REWORDINGS: tuple[tuple[str, Any], ...] = (
     (r"(?<!\S)versus=", "--versus "),
     (rf"(?<!\S)({_KEYWORDS})=(?=['\"\w])", r"--\1 "),
     (rf"(?<!\S)({_KEYWORDS})=", r"--\1"),
+    (r"fit.diagnose\(panel\)", "The report's diagnosis"),
     (r'CDVAE\(latent="drifting"\)', "--latent drifting"),
 )
 

@@ -42,11 +42,14 @@ def need_names(panel: cp.Panel, options: Namespace) -> bool:
 
 def contrasts(kind: Treatment, options: Namespace) -> list[Contrast]:
     """The contrast that ``--set`` and ``--versus`` name, or else the standard ones."""
-    from cdvae_pyro.terms.contrasts import read_contrast, standard_contrasts
+    from cdvae_pyro.terms.contrasts import read_contrasts
 
-    if not options.set and not options.versus:
-        return standard_contrasts(kind)
-    return [read_contrast(kind, _side(kind, options.set), _side(kind, options.versus))]
+    return read_contrasts(kind, **sides(kind, options))
+
+
+def sides(kind: Treatment, options: Namespace) -> dict[str, Any]:
+    """``--set`` and ``--versus`` as the library's keywords."""
+    return {"treatment": _side(kind, options.set), "versus": _side(kind, options.versus)}
 
 
 def before_fitting(panel: cp.Panel, options: Namespace) -> list[Contrast]:

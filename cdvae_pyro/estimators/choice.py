@@ -8,6 +8,7 @@ from torch.distributions import Distribution, Gamma, Normal, StudentT
 
 from cdvae_pyro.likelihoods.links import LINKS
 from cdvae_pyro.panel.panel import Panel
+from cdvae_pyro.terms.outcome import regrowth
 from cdvae_pyro.terms.spikes import find_spikes, refuse_spikes
 
 #: Errors are lopsided if one side's 10% quantile reaches this much further than the other's, as a
@@ -48,12 +49,12 @@ def suited_family(panel: Panel) -> str:
     arms = [arm for arm in (*more, *~more) if arm.any()]
     apart = all(zeros[panel.complete][arm].mean() > 0.02 for arm in arms)
     small = "count" in possible and np.quantile(outcome[outcome > 0], 0.05) <= 2
-    if "hurdle" in possible and not small and _grows(panel) and not _adds(panel):
+    if "hurdle" in possible and not small and _grows(panel) and _adding(panel).sum() <= ADDS:
         return "growth"
     if "hurdle" in possible and apart and not small and not capped:
         return "hurdle_" + _best_on_log_scale(panel)[1]
     if "count" in possible and counted and not capped:
-        return plain if _adds(panel) else "negative_binomial"
+        return plain if _adding(panel).sum() > ADDS else "negative_binomial"
 
     scaled = errors / sizes - np.median(errors / sizes)
     shorter, longer = np.sort(np.abs(np.quantile(scaled, [0.1, 0.9])))
@@ -61,9 +62,10 @@ def suited_family(panel: Panel) -> str:
     if "positive" in possible and quartile > 0:
         laws = Normal(0, scaled.std()), StudentT(3, 0, quartile / stdtrit(3, 0.75))
         additive = max(_density(law, scaled) for law in laws) - np.log(sizes).mean()
-        density, name = _best_on_log_scale(panel)
-        if lopsided or density > additive + MARGIN:
-            return plain if _adds(panel) else name
+        (density, name), adding = _best_on_log_scale(panel), _adding(panel)
+        multiplies = adding.sum() < -3 * np.linalg.norm(adding)  # Vuong's test, by unit
+        if lopsided or density > additive + (-MARGIN if multiplies else MARGIN):
+            return plain if adding.sum() > ADDS else name
     # A Student-t would follow the bulk of lopsided errors, or a value that recurs, not the mean.
     recurring = max(np.mean(np.diff(outcome) == 0), np.mean(outcome == outcome.min())) > 0.2
     heavy = np.sqrt(np.mean(scaled**2)) > HEAVY * quartile / ndtri(0.75)
@@ -81,7 +83,7 @@ def _grows(panel: Panel) -> bool:
         np.diff(panel.unit_of_row, prepend=-1) == 0, np.roll(panel.outcome, 1), np.nan
     )
     ratios = outcome / np.where(before > 0, before, np.nan)
-    if (outcome[before == 0] > 0).any() or np.mean(ratios[panel.complete] > 0) < 0.5:
+    if len(regrowth(panel)) or np.mean(ratios[panel.complete] > 0) < 0.5:
         return False
 
     (plain, sizes, rows), (logs, *_), (shares, share_sizes, _) = (
@@ -102,10 +104,11 @@ def _skew(errors: np.ndarray) -> float:
     return float(abs(np.mean((errors - errors.mean()) ** 3)) / errors.std() ** 3)
 
 
-def _adds(panel: Panel) -> bool:
-    """Whether the effect is plainly the same at any level, which a log link would read as spread.
+def _adding(panel: Panel) -> np.ndarray:
+    """Each unit's χ² for an effect that is the same at any level, against one in proportion to it.
 
-    A row's level is what its unit's earlier outcomes and its covariates predict.
+    A log link would read the first as spread. A row's level is what its unit's earlier outcomes and
+    its covariates predict.
     """
     rows, past = _sample(panel, panel.outcome)
     earlier = pd.Series(panel.outcome).groupby(panel.unit_of_row).shift()
@@ -115,13 +118,14 @@ def _adds(panel: Panel) -> bool:
     size = (total + max(typical, y.mean() / 10)) / (count + 1)
     baseline = np.column_stack([past, 1 / size])
 
-    def fitted(effect: np.ndarray) -> tuple[np.ndarray, float]:
+    def fitted(effect: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         design = np.column_stack([baseline, effect])
         weights = np.linalg.lstsq(design, y / size, rcond=None)[0]
-        return baseline @ weights[: -w.shape[1]], float(np.sum((y / size - design @ weights) ** 2))
+        return baseline @ weights[: -w.shape[1]], (y / size - design @ weights) ** 2
 
     level, adding = fitted(w / size[:, None])
-    return len(y) * (fitted(w * level[:, None])[1] - adding) > ADDS * adding
+    gains = (fitted(w * level[:, None])[1] - adding) / max(adding.mean(), 1e-300)
+    return np.bincount(panel.unit_of_row[rows], gains)
 
 
 def _best_on_log_scale(panel: Panel) -> tuple[float, str]:

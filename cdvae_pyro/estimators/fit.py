@@ -39,9 +39,9 @@ from cdvae_pyro.storage import schema
 from cdvae_pyro.terms import SAMPLE_ROWS, Batch, Encoding, Records
 from cdvae_pyro.terms.contrasts import (
     OBSERVED,
-    Contrast,
     Setting,
     read_contrast,
+    read_contrasts,
     read_setting,
     standard_contrasts,
 )
@@ -118,8 +118,7 @@ class Fit:
 
         These are each arm against its reference, and a modest shift of each dose.
         """
-        found = standard_contrasts(self.encoding.treatment)
-        return {str(c): {"treatment": c.treatment, "versus": c.versus} for c in found}
+        return {str(c): c.asked for c in standard_contrasts(self.encoding.treatment)}
 
     def ite(
         self,
@@ -217,7 +216,7 @@ class Fit:
             Any column of the panel's table, such as its time column, for one estimate per value.
             A group in which under two units have an arm gets NaN, and a warning says so.
         treatment, versus : optional
-            For one column of :class:`Arms`, leaving both out gives a row for each arm.
+            For one column of :class:`Arms`, leaving out ``treatment`` gives a row for each arm.
 
         Returns
         -------
@@ -229,8 +228,10 @@ class Fit:
         check_choice("target", target, ("all", "treated", "overlap"))
         check_prob(prob)
         kind = self.encoding.treatment
-        arms = not kind.event_shape and not kind.doses
-        contrasts = self._contrasts(treatment, versus, unasked=arms)
+        if kind.event_shape or kind.doses:
+            contrasts = [read_contrast(kind, treatment, versus)]
+        else:
+            contrasts = read_contrasts(kind, treatment, versus)
         table = average_table(self.posterior, self.records(panel), contrasts, target, by, prob)
         among = "" if by is None else f"{by} = "
         if reasons := [
@@ -374,7 +375,7 @@ class Fit:
         from cdvae_pyro.queries.arviz.groups import to_arviz  # xarray is slow to import
 
         check_draws(draws, seed)
-        contrasts = self._contrasts(treatment, versus, unasked=True)
+        contrasts = read_contrasts(self.encoding.treatment, treatment, versus)
         return to_arviz(self.posterior, self.records(panel), contrasts, draws, seed, log_likelihood)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -418,12 +419,6 @@ class Fit:
     def _setting(self, treatment: Any) -> Setting:
         treatment = OBSERVED if treatment is None else treatment
         return read_setting(self.encoding.treatment, "treatment", treatment)
-
-    def _contrasts(self, treatment: Any, versus: Any, *, unasked: bool) -> list[Contrast]:
-        """The contrast named or, if none is and they may come ``unasked``, the standard ones."""
-        if unasked and treatment is None and versus is None:
-            return standard_contrasts(self.encoding.treatment)
-        return [read_contrast(self.encoding.treatment, treatment, versus)]
 
     def _by_row(
         self,

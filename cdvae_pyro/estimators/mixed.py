@@ -22,7 +22,7 @@ from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.seeding import isolated
 from cdvae_pyro.terms import Encoding
-from cdvae_pyro.terms.terms import Covariates, Intercept, OutcomeLags, Start, Zeros
+from cdvae_pyro.terms.terms import Covariates, Intercept, OutcomeLags, Start, TreatmentLags, Zeros
 
 PACE = Pace(annealing=60, cells=1500, learning_rate=0.06)
 #: By default every changing numeric covariate has a random slope, unless there are more than this.
@@ -99,7 +99,8 @@ class MixedEffects(Estimator):
         shared, lags = at(Intercept, Covariates), at(OutcomeLags)
         # The classical model of one on-off treatment has no term for its past.
         classical = isinstance(encoding.columns.treatment, str)
-        earlier = [] if classical else encoding.previous_treatment()
+        mains = range(0 if classical else len(encoding.treatment.mains))
+        earlier = [place for k in mains for place in at(TreatmentLags, column=k)]
         baseline, effect = (*shared, *earlier, *lags, *at(Zeros, Start)), (*shared, *lags[:1])
         priors, widest = self.priors, 1 / encoding.outcome.spread
         if encoding.outcome.link.exponential and priors == Priors():

@@ -60,7 +60,7 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
 
 
 def _likeliest(columns: list[Column], kept: Tensor, hessian: Tensor, natural: Tensor) -> Tensor:
-    """The kept weights' prior variances, moved from training's to the marginal likelihood's peak."""
+    """The kept weights' prior variances, moved to the peak of the marginal likelihood."""
     variance = torch.cat([layer.variance[..., i] for layer, i in columns], -1).double()
     information, sizes = hessian.diagonal(dim1=-2, dim2=-1), [len(c.learned) for c in columns]
     every = variance.new_zeros(3, *variance.shape)

@@ -22,6 +22,8 @@ class Link:
     #: Names the scale of η, if that is a log or logit. No outcome is far away on such a scale.
     compression = ""
     discrete = False
+    #: The least and the most that a mean outcome can be.
+    bounds = -math.inf, math.inf
     #: Whether outcomes grow exponentially in η, so that a few draws can decide a mean.
     exponential = False
     #: Whether 0 is an outcome apart, with log odds of its own. η is then about the others.
@@ -69,7 +71,7 @@ class Log(Link):
     """η is the log of the outcome over its geometric mean."""
 
     name, values, families = "positive", "above 0", "'lognormal' or 'gamma'"
-    compression, exponential = " on the log scale", True
+    compression, exponential, bounds = " on the log scale", True, (0, math.inf)
 
     def admits(self, outcome: np.ndarray) -> np.ndarray:
         return outcome > 0
@@ -125,7 +127,7 @@ class LogRate(Link):
 
     name, values, families = "count", "a whole number from 0 up", "'poisson' or 'negative_binomial'"
     compression, exponential, error_size = Log.compression, True, Log.error_size
-    discrete, columns = True, ("exposure",)
+    discrete, columns, bounds = True, ("exposure",), Log.bounds
 
     def admits(self, outcome: np.ndarray) -> np.ndarray:
         return (outcome >= 0) & (outcome == np.floor(outcome))
@@ -141,7 +143,7 @@ class Logit(Link):
     """η is the log odds of a 1."""
 
     name, values, families = "binary", "0 or 1", "'bernoulli'"
-    compression, discrete = " in log odds", True
+    compression, discrete, bounds = " in log odds", True, (0, 1)
 
     def admits(self, outcome: np.ndarray) -> np.ndarray:
         return (outcome == 0) | (outcome == 1)

@@ -83,7 +83,7 @@ class Propensity(nn.Module):
         return torch.stack(columns).movedim(0, -1)
 
     def first_guess(self, batch: Batch, i: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The score that the previous dose suggests, its typical error, and whether there was any."""
+        """The score that the previous dose suggests, its typical error, and if there was one."""
         dose = self.treatment.doses[i]
         previous, given = self.treatment.coded_dose(batch.previous_treatment, i)
         anchor = dose.persistence * dose.score(previous).clamp(-5, 5) * given

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -75,6 +76,16 @@ class TreatmentLaw(TorchDistribution):
             found = found + density.where(dose.given(own), 0)
         return found
 
+    def given_the_rest(self, value: Tensor, free: Tensor) -> Tensor:
+        """The probability of the arms of the ``free`` columns, given the others' values."""
+        kind = self.kind
+        choices = [range(c.size if free[i] else 1) for i, c in enumerate(kind.columns)]
+        arms = torch.tensor([*product(*choices)]).to(value)
+        others = arms.view(len(arms), *[1] * len(self.batch_shape), -1).where(
+            free, kind.split(value)
+        )
+        return (self.log_prob(value) - self.log_prob(kind.joined(others)).logsumexp(0)).exp()
+
     def surprises(self, value: Tensor) -> Iterator[tuple[DoseScale, Tensor, Tensor, Tensor]]:
         """For each dose: its scale, its values, their standard normal errors, and a log scale."""
         columns = list(self.kind.split(value).unbind(-1))
@@ -126,7 +137,7 @@ class TreatmentLaw(TorchDistribution):
 
     @cached_property
     def basis_mean(self) -> Tensor:
-        """E[φ(w) | h], ``(..., term)``. For speed, a dose meets the rest of its row at their means."""
+        """E[φ(w) | h], ``(..., term)``. For speed, a dose takes the rest of its row at its mean."""
         kind, table = self.kind, self.kind.cell_basis.to(self.predictor)
         discrete = torch.tensordot(table.T, self.log_chances.exp(), 1)
         if not kind.doses:

@@ -11,3 +11,5 @@ MAX_COMBINATIONS = 27
 
 #: Covariate columns, counting one for each level of a categorical.
 MAX_COVARIATE_COLUMNS = 2_000
+#: Beyond this, the square of a dose would overflow.
+MAX_DOSE = 1e15

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.cells import BLANKS, FLAGS, NUMBER, Cells, spell
 from cdvae_pyro.panel.columns import listed, quoted
 from cdvae_pyro.panel.kinds import Arms, Dose, Kind, Label
-from cdvae_pyro.panel.limits import MAX_COMBINATIONS
+from cdvae_pyro.panel.limits import MAX_COMBINATIONS, MAX_DOSE
 
 _BINARY = {"0", "1"}
 
@@ -29,7 +30,13 @@ def read_treatment(cells: Cells, kind: Kind, treated: Label | None) -> Treatment
     """Read a column as the kind of treatment that the user says it is."""
     if isinstance(kind, Dose):
         doses = cells.numbers()
-        cells.refuse(abs(doses) > 1e15, "No dose is that large: correct it, or leave it blank.")
+        cells.refuse(abs(doses) > MAX_DOSE, "No dose is that large: correct it, or leave it blank.")
+        known = doses[~np.isnan(doses)]
+        if known.size and 0 < known.std() < 1e-4 * abs(known.mean()):
+            raise PanelError(
+                f"The doses in {cells.name!r} differ only from their fifth digit on, which is too "
+                f"fine to keep. Subtract a constant from them, such as {known.min():.15g}."
+            )
         return Treatment(doses.astype(np.float32), None, ())
     return (
         _read_arms(cells, kind.reference) if isinstance(kind, Arms) else _read_two(cells, treated)
@@ -109,10 +116,10 @@ def _read_two(cells: Cells, treated: Label | None) -> Treatment:
 
 def arm_key(text: str) -> str:
     """Return one key for all the spellings of a label, which is empty for a blank."""
-    text = text.casefold()
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     if text in BLANKS:
         return ""
-    return spell(float(text)) if re.fullmatch(NUMBER, text) else text
+    return spell(float(text)) if re.fullmatch(NUMBER, text) else text.removesuffix(".")
 
 
 def meaning(text: str) -> str:

@@ -142,7 +142,9 @@ def dose_table(
             raise PanelError(f"No dose-response curve: {reason}.")
         found = _interval(every.average("all"), prob, outcome.scale, 0 if other else outcome.shift)
         lines.append((*found, len(own.unit), own.supported.mean()))
-    return pd.DataFrame(lines, pd.Index(values.astype(float), name=name), [*COLUMNS, "supported"])
+    table = pd.DataFrame(lines, pd.Index(values.astype(float), name=name), [*COLUMNS, "supported"])
+    means = [] if other else ["estimate", "lower", "upper"]
+    return table.assign(**{column: table[column].clip(*outcome.link.bounds) for column in means})
 
 
 def _interval(average: Average, prob: float, scale: float, shift: float = 0.0) -> list[float]:

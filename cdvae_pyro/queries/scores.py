@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -78,10 +77,7 @@ class Scores(NamedTuple):
         kind, natural, found = part.propensity.kind, part.batch.treatment, []
         for side in sides:
             value = side.of(kind, natural)
-            choices = [range(c.size if side.changed[i] else 1) for i, c in enumerate(kind.columns)]
-            others = Setting(side.keep, torch.tensor([*product(*choices)]).float()[:, None, None])
-            total = part.propensity.log_prob(others.of(kind, natural)).logsumexp(0)
-            chance = (part.propensity.log_prob(value) - total).exp()
+            chance = part.propensity.given_the_rest(value, side.changed)
             had = kind.split(value == natural).all(-1)
             found.append((had, part.expected(part.decoded.arm(value))[0], chance[0]))
         return [torch.stack(own, -1) for own in zip(*found, strict=True)]

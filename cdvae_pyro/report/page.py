@@ -26,6 +26,8 @@ class Report(Subject):
     source : str
         What to call the data, such as the name of their file.
     seed : int
+    treatment, versus : optional
+        The contrast to report on. By default those of :meth:`Fit.contrasts`.
 
     Examples
     --------
@@ -50,7 +52,10 @@ class Report(Subject):
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self.fit.records(self.sample)  # A panel that the fit cannot read is an error, not a page.
+        _ = (
+            self.fit.records(self.sample),
+            self.contrasts,
+        )  # A slip in these is an error, not a page.
         sections = {title: _as_far_as_possible(make(self)) for title, make in SECTIONS.items()}
         template = environment.get_template("report.html.jinja")
         return template.render(report=self, sections=sections, version=__version__)

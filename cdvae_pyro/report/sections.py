@@ -16,7 +16,7 @@ from cdvae_pyro.plots.sample import Sample
 from cdvae_pyro.queries.averages import average_table
 from cdvae_pyro.report.blocks import Block, Findings, Picture, Table, Text, as_typed, number
 from cdvae_pyro.report.subject import Subject
-from cdvae_pyro.terms.contrasts import Contrast, standard_contrasts
+from cdvae_pyro.terms.contrasts import Contrast
 
 PREVIEW_ROWS, PREVIEW_COLUMNS = 6, 12
 #: How many units are listed at each end of the ranking, and how many other things are plotted.
@@ -30,8 +30,8 @@ METHOD = (
 def average_effect(subject: Subject) -> Iterator[Block]:
     """The doubly robust averages, overall and by period."""
     fit, panel, columns = subject.fit, subject.sample, subject.panel.columns
-    contrasts = standard_contrasts(fit.encoding.treatment)
-    if len(contrasts) > 1 or fit.encoding.treatment.doses:
+    contrasts = subject.contrasts
+    if not subject.obvious:
         yield from _several_averages(subject, contrasts)
         return
     overall = fit.average_effect(panel)
@@ -77,12 +77,13 @@ def _several_averages(subject: Subject, contrasts: list[Contrast]) -> Iterator[B
 
 
 def individual_effects(subject: Subject) -> Iterator[Block]:
-    """The effects of the first few standard contrasts."""
-    contrasts = subject.fit.contrasts()
-    for name, asked in list(contrasts.items())[:PLOTTED_CONTRASTS]:
-        if len(contrasts) > 1 or subject.fit.encoding.treatment.doses:
-            yield Text(name, "headline")
-        yield from _effects_of(subject, asked)
+    """The effects of the first few contrasts."""
+    contrasts, heterogeneity = subject.contrasts, subject.diagnosis["heterogeneity"]
+    yield Text(f"These effects look back, using each unit's whole record. {heterogeneity.text}")
+    for contrast in contrasts[:PLOTTED_CONTRASTS]:
+        if not subject.obvious:
+            yield Text(str(contrast), "headline")
+        yield from _effects_of(subject, contrast.asked)
     if (left := len(contrasts) - PLOTTED_CONTRASTS) > 0:
         yield Text(f"The other {left} contrasts are not plotted.")
 
@@ -97,8 +98,6 @@ def _effects_of(subject: Subject, asked: dict[str, Any]) -> Iterator[Block]:
             "No row is supported: the training data hold no similar rows in both arms, so "
             "individual effects would be guesses."
         )
-    heterogeneity = subject.diagnosis["heterogeneity"]
-    yield Text(f"These effects look back, using each unit's whole record. {heterogeneity.text}")
     yield Picture.of(
         "Units ranked by their mean effect",
         lambda ax: plots.ranked_effects(fit, panel, ax=ax, **asked),
@@ -109,7 +108,7 @@ def _effects_of(subject: Subject, asked: dict[str, Any]) -> Iterator[Block]:
     table = {"mean": means.mean(1), "lower": lower, "upper": upper}
     ranked = pd.DataFrame(table, sample.panel.units.rename(None))[has_any]
     ranked = ranked.sort_values("mean", ascending=False)
-    if heterogeneity.level == "ok":  # Otherwise the ends of the ranking may be only noise.
+    if subject.diagnosis["heterogeneity"].level == "ok":  # Otherwise its ends may be only noise.
         ends = ranked.drop(ranked.index[EXTREMES:-EXTREMES])
         caption = sample.title("The highest and lowest mean effects, with 90% intervals")
         yield Table.of(caption, _labelled(columns.unit, ends))
@@ -170,7 +169,7 @@ def comparison(subject: Subject) -> Iterator[Block]:
         "Expected log predictive density (elpd), one step ahead; higher is better",
         _labelled("model", table.rename(columns={"difference_se": "se of difference"})),
     )
-    name, asked = next(iter(fit.contrasts().items()))
+    name, asked = subject.contrasts[0], subject.contrasts[0].asked
     averages = pd.concat([each.average_effect(panel, **asked) for each in (fit, mixed)])
     averages.insert(0, "model", ["CDVAE", "mixed model"])
     yield Table.of(f"The average effect of {name} under each, with 90% intervals", averages)

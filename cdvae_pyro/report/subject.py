@@ -1,11 +1,13 @@
 """What a report is about, and the results that several of its sections share."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from typing import Any
 
 from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis
+from cdvae_pyro.terms.contrasts import Contrast, read_contrasts
 
 #: Averages, the comparison and the diagnosis use units with about this many rows at most.
 MOST_ROWS = 200_000
@@ -19,6 +21,20 @@ class Subject:
     panel: Panel
     source: str = ""
     seed: int = 0
+    _: KW_ONLY
+    treatment: Any = None
+    versus: Any = None
+
+    @cached_property
+    def contrasts(self) -> list[Contrast]:
+        """The contrasts that the report is about."""
+        return read_contrasts(self.fit.encoding.treatment, self.treatment, self.versus)
+
+    @property
+    def obvious(self) -> bool:
+        """Whether that is the one effect of a treatment with two arms, which needs no name."""
+        unasked = self.treatment is None and self.versus is None
+        return unasked and len(self.contrasts) == 1 and not self.fit.encoding.treatment.doses
 
     @cached_property
     def sample(self) -> Panel:

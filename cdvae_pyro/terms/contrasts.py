@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -16,6 +15,7 @@ from torch import Tensor
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.panel.cells import parse_numbers, spell
 from cdvae_pyro.panel.columns import listed, quoted
+from cdvae_pyro.panel.limits import MAX_DOSE
 from cdvae_pyro.terms.treatment import Column, Treatment
 
 OBSERVED = "observed"
@@ -34,7 +34,7 @@ class Shift:
     times: float = 1.0
 
     def __post_init__(self) -> None:
-        if not all(isinstance(x, Real) and math.isfinite(x) for x in (self.by, self.times)):
+        if not all(isinstance(x, Real) and abs(x) <= MAX_DOSE for x in (self.by, self.times)):
             raise SettingError("A Shift takes numbers, as in Shift(by=5) or Shift(times=1.1).")
 
     def __repr__(self) -> str:
@@ -75,6 +75,11 @@ class Contrast(NamedTuple):
     #: In words, such as "diet = B" and "diet = A".
     names: tuple[str, str]
 
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The keywords that ask for it."""
+        return {"treatment": self.treatment, "versus": self.versus}
+
     def __str__(self) -> str:
         return " against ".join(self.names)
 
@@ -109,7 +114,8 @@ def read_settings(
         if coins is not None and not kind.event_shape:
             return read_settings(kind, name, {kind.names[0]: values}, coins)
         raise SettingError(
-            f"{name} names {listed(list(values))}, but the treatments are {listed(kind.names)}."
+            f"{name} names {listed(list(values)) or 'nothing'}, but the treatments are "
+            f"{listed(kind.names)}."
         )
     cells = as_array(values)
     if cells.dtype == object and any(isinstance(cell, Mapping) for cell in cells.flat):
@@ -164,6 +170,17 @@ def read_contrast(kind: Treatment, treatment: Any, versus: Any) -> Contrast:
     return Contrast(treatment, versus, (one, other), (describe(kind, one), describe(kind, other)))
 
 
+def read_contrasts(kind: Treatment, treatment: Any, versus: Any) -> list[Contrast]:
+    """The contrast named. If none is, the standard ones or else each other arm ``versus`` one."""
+    if treatment is None and versus is None:
+        return standard_contrasts(kind)
+    if treatment is not None or kind.event_shape or kind.doses:
+        return [read_contrast(kind, treatment, versus)]
+    arms = (0, 1) if kind.columns[0].bare else kind.columns[0].labels
+    found = [read_contrast(kind, arm, versus) for arm in arms]
+    return [contrast for contrast in found if contrast.names[0] != contrast.names[1]]
+
+
 def standard_contrasts(kind: Treatment) -> list[Contrast]:
     """For each of the treatment's mains: an arm against its reference, or a modest shift."""
     found = []
@@ -173,7 +190,9 @@ def standard_contrasts(kind: Treatment) -> list[Contrast]:
         if (dose := column.dose) is None:
             value = arm if column.bare else column.labels[arm]
         else:
-            low, middle, high = dose.at(torch.tensor([-0.5, 0, 0.5]) * dose.spread).tolist()
+            # A dose that hardly ever changes is moved by a part of what separates the units.
+            reach = max(dose.spread, 0.2)
+            low, middle, high = dose.at(torch.tensor([-0.5, 0, 0.5]) * reach).tolist()
             step = dose.at(dose.scores).diff().min().item() if dose.few else (high - low) / 2
             value = (
                 _rounded(middle, 6 if dose.few else 2) if arm > 0 else Shift(by=_rounded(step, 1))
@@ -204,7 +223,7 @@ def _read_column(column: Column, name: str, values: Any, coins: np.ndarray | Non
         return _fixed(_tossed(column, name, values, coins))
     cells = as_array(values)
     if cells.dtype.kind in "biuf" and np.isfinite(cells).all():
-        if column.dose is not None and cells.dtype.kind != "b":
+        if column.dose is not None and cells.dtype.kind != "b" and (abs(cells) <= MAX_DOSE).all():
             return _fixed(cells)
         if coins is not None and column.bare and ((cells >= 0) & (cells <= 1)).all():
             return _fixed(coins < cells if cells.shape in ((), coins.shape) else cells)
@@ -228,14 +247,16 @@ def _read_value(column: Column, name: str, value: Any) -> tuple[float, float]:
     held = f"{name} holds {quoted(value)}, but"
     if column.dose is not None:
         number = parse_numbers(pd.Series([spell(value)], dtype="string[pyarrow]"))[0][0]
-        if np.isfinite(number) and spell(value)[-1].isdigit():
+        if abs(number) <= MAX_DOSE and spell(value)[-1].isdigit():
             return 0, number
         raise SettingError(
-            f"{held} {column.name!r} is a dose. Give a number, cp.Shift(by=...) or {OBSERVED!r}."
+            f"{held} {column.name!r} is a dose. Give a number up to {MAX_DOSE:g}, "
+            f"cp.Shift(by=...) or {OBSERVED!r}."
         )
     if column.bare:
         labels = "" if column.labels == ("0", "1") else f", or the labels {listed(column.labels)}"
-        raise SettingError(f"{held} may hold only 0 (untreated) and 1 (treated){labels}.")
+        chance = " Only a rule gives probabilities." * (isinstance(value, float) and 0 < value < 1)
+        raise SettingError(f"{held} may hold only 0 (untreated) and 1 (treated){labels}.{chance}")
     raise SettingError(f"{held} the arms of {column.name!r} are {listed(column.labels, 12)}.")
 
 
@@ -250,7 +271,9 @@ def _tossed(column: Column, name: str, chances: Any, coins: np.ndarray) -> np.nd
     except (TypeError, ValueError):
         table[:] = np.nan
     if not ((table >= 0).all() and np.allclose(table.sum(1), 1, atol=1e-3)):
-        raise SettingError(f"In each row of {name}, the arms' probabilities must add up to 1.")
+        raise SettingError(
+            f"{name} must hold probabilities from 0 to 1 that add up to 1 in each row."
+        )
     return (table.cumsum(1)[:, :-1] < coins[:, None]).sum(1)
 
 

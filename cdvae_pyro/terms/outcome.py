@@ -16,6 +16,13 @@ from cdvae_pyro.terms.spikes import find_spikes
 from cdvae_pyro.terms.terms import AnyTerm, Sizes
 
 
+def regrowth(panel: Panel) -> np.ndarray:
+    """The sorted rows whose outcome is above 0 although their unit's latest one was 0."""
+    rows = np.flatnonzero(~np.isnan(panel.outcome))
+    outcome, follows = panel.outcome[rows], np.diff(panel.unit_of_row[rows]) == 0
+    return rows[1:][follows & (outcome[:-1] == 0) & (outcome[1:] > 0)]
+
+
 def extra_columns(panel: Panel, link: Link) -> Tensor:
     """The ``(row, column)`` values that a link reads, once the panel is known to suit the link."""
     if panel.exposure is not None and "exposure" not in link.columns:
@@ -33,6 +40,12 @@ def extra_columns(panel: Panel, link: Link) -> Tensor:
             f"Outcome {panel.columns.outcome!r} is {panel.outcome[row]:g} in {panel.where(row)}, "
             f"but this likelihood needs every outcome to be {link.values}. "
             f"Try likelihood={suited.families}."
+        )
+    if link.relative and len(rows := regrowth(panel)):
+        raise PanelError(
+            f"Outcome {panel.columns.outcome!r} rises from 0 in {panel.where(int(rows[0]))}, which "
+            "growth by shares cannot do. If that 0 is a slip, blank it; if not, use "
+            f"likelihood={LINKS['hurdle'].families}."
         )
     extra = torch.ones(len(panel), len(link.columns))
     for i, role in enumerate(link.columns):

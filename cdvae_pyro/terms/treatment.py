@@ -20,6 +20,7 @@ from cdvae_pyro.panel.columns import listed
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.panel.treatment import arm_key, meaning
 from cdvae_pyro.terms.dose import DoseScale
+from cdvae_pyro.terms.spikes import refuse_wild_doses
 
 #: A treatment's place, and either an arm from 1 up or, counted −1, −2, …, one of a dose's curves.
 Factor = tuple[int, int]
@@ -69,6 +70,7 @@ class Treatment:
             values = panel.by_column[:, i]
             dose = None
             if not labels:
+                refuse_wild_doses(panel, name, values)
                 rows = np.isin(panel.unit_of_row, panel.sample(100_000))
                 rows |= not np.nanstd(values[rows]) > 0
                 numbers = [x[rows] for x in panel.covariates.values() if isinstance(x, np.ndarray)]

@@ -65,6 +65,25 @@ def test_an_effect_that_adds_rules_a_log_link_out(family, long_frame, as_panel):
         assert suited_family(as_panel(long_frame(treatment=w, outcome=outcome, x1=x))) == suited
 
 
+def test_an_effect_in_proportion_asks_for_a_log_link_however_small_the_errors(long_frame, as_panel):
+    rng = np.random.default_rng(0)
+    w, start = rng.integers(2, size=(300, 10)), rng.lognormal(3, 0.5, (300, 1))
+    steps = rng.normal(0.04 - 0.08 * w, 0.04)
+    for outcome, logged in (
+        (start * (1 + steps).cumprod(1), True),
+        (50 + start + 20 * steps.cumsum(1), False),
+    ):
+        family = suited_family(as_panel(long_frame(treatment=w, outcome=outcome)))
+        assert (family in ("gamma", "lognormal")) == logged
+
+
+def test_growth_from_nothing_is_refused(family_frame, as_panel):
+    frame = family_frame("growth")
+    frame.loc[3, "outcome"] = 0
+    with pytest.raises(cp.PanelError, match="rises from 0 in row 4"):
+        cp.CDVAE("growth").fit(as_panel(frame))
+
+
 @pytest.mark.parametrize("estimator", [cp.CDVAE(members=2), cp.MixedEffects(members=2)], ids=repr)
 def test_a_fit_says_what_it_chose_and_saves_it(estimator, family_frame, as_panel, sketch, tmp_path):
     panel = as_panel(family_frame("poisson").assign(weeks=2.0), exposure="weeks")

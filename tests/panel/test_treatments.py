@@ -77,3 +77,14 @@ def test_stata_labels_name_arms_and_leave_doses_alone(frame, tmp_path):
 def test_what_cannot_be_read_says_what_to_write(roles, message, frame):
     with pytest.raises(cp.PanelError, match=message):
         cp.Panel(frame, **ROLES, **roles)
+
+
+def test_an_arm_is_one_however_it_is_typed(frame):
+    typed = ["low fat", "Low\xa0fat.", "\uff4cow  fat", "caf\xe9", "cafe\u0301", "caf\xe9"]
+    panel = cp.Panel(frame.assign(diet=typed), **ROLES, treatment=cp.Arms("diet"))
+    assert_array_equal(panel.treatment, [1, 1, 1, 0, 0, 0])
+
+
+def test_doses_too_close_for_their_size_are_refused(frame):
+    with pytest.raises(cp.PanelError, match="Subtract a constant from them, such as 1000000000"):
+        cp.Panel(frame.assign(mg=1e9 + frame.mg), **ROLES, treatment=cp.Dose("mg"))

@@ -273,6 +273,8 @@ def test_blank_treatments_are_drawn_and_known_ones_kept(combined):
         ("doses", {"treatment": "high"}, "is a dose. Give a number"),
         ("doses", {"treatment": np.nan}, "is a dose"),
         ("doses", {"treatment": [1, 2]}, "plan_effect"),
+        ("doses", {"treatment": 1e40}, "a number up to"),
+        ("combined", {"treatment": {}}, "names nothing"),
         ("combined", {}, r"treatment=\{'aid': 1\}"),
         ("combined", {"treatment": 1}, "which treatment it sets"),
         ("combined", {"treatment": {"aids": 1}}, "'aids', but the treatments are"),
@@ -306,6 +308,44 @@ def test_a_fit_is_saved_exported_diagnosed_and_reported(world, request, tmp_path
     page = Report(fit, few).html()
     assert all(name in page for name in contrasts) and "Not available" not in page
     assert ("The response to" in page) == (world != "diets")
+
+
+def test_naming_only_versus_sets_each_other_arm_against_it(diets):
+    study, fit = diets
+    table = fit.average_effect(study.panel, versus="B")
+    assert list(table.index) == [f"diet = {arm} against diet = B" for arm in "ACD"]
+    page = Report(fit, study.panel.select(range(60)), treatment="D", versus="C").html()
+    assert "diet = D against diet = C" in page and "diet = B against diet = A<" not in page
+
+
+def test_a_mistyped_dose_is_named():
+    frame = Combined(40, 5).frame
+    frame.loc[7, "hours"] = 999
+    panel = cp.Panel(frame, unit="unit", time="time", treatment=cp.Dose("hours"), outcome="outcome")
+    with pytest.raises(cp.PanelError, match=r"Dose 'hours' is 999 in row 7"):
+        cp.CDVAE().fit(panel)
+
+
+def test_a_blank_dose_leaves_the_next_prediction_about_as_sure(combined):
+    study, fit = combined
+    frame = study.frame[study.frame.unit < 20]
+    blank = frame.assign(hours=frame.hours.mask(frame.time == 5))
+    before, after = (fit.predict(x).summary().sd[x.time == 6].mean() for x in (frame, blank))
+    assert after < 1.2 * before
+
+
+def test_a_combination_that_never_occurs_is_no_imbalance(as_panel):
+    frame = Combined(400, 10).frame
+    second = (np.random.default_rng(0).logistic(frame.x2) > 0) & (frame.aid == 0)
+    panel = as_panel(frame.assign(second=second), treatment=["aid", "second"])
+    assert cp.MixedEffects().fit(panel).diagnose(panel)["balance"].level == "ok"
+
+
+def test_a_curve_of_chances_stays_between_0_and_1(as_panel, sketch):
+    frame = Doses(40, 5).frame
+    panel = as_panel(frame.assign(outcome=frame.outcome > -1), treatment=cp.Dose("mg"))
+    curve = sketch(cp.MixedEffects(), panel).dose_response(panel, [20, 500])
+    assert curve.lower.min() >= 0 and curve.upper.max() == 1
 
 
 def test_the_plot_of_a_curve_is_its_table(doses):

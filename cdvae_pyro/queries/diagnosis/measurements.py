@@ -113,6 +113,10 @@ def _splits(part: HeldOut) -> dict[str, Tensor]:
     law, batch = part.propensity, part.batch
     arms = sum(arm > 0 for _, arm in law.kind.mains)
     sides, chances = (list(x.unbind(-1)[:arms]) for x in (part.decoded.received, law.basis_mean[0]))
+    for k, (i, arm) in enumerate(law.kind.mains):
+        if law.kind.event_shape and i not in law.kind.doses:  # A contrast keeps the others as seen.
+            free = torch.arange(len(law.kind.columns)) == i
+            chances[k] = law.given_the_rest(batch.treatment.masked_fill(free, arm), free)[0]
     for i, (dose, own, z, log_scale) in zip(
         law.kind.doses, law.surprises(batch.treatment), strict=True
     ):
