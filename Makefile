@@ -23,6 +23,8 @@ benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.treatments effects
 	$(BIN)/python -m benchmarks.treatments averages
 	$(BIN)/python -m benchmarks.tumour
+	$(BIN)/python -m benchmarks.lasting removal
+	$(BIN)/python -m benchmarks.lasting cost
 
 benchmark-quick: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.table --quick

@@ -39,7 +39,7 @@ def averages(scenario: str, seed: int) -> Figures:
 
 def confounding(scenario: str, seed: int) -> Figures:
     panel = simulate.SCENARIOS[scenario](seed=seed).panel
-    finding = cp.CDVAE().fit(panel, seed=seed).diagnose(panel)["confounding"]
+    finding = cp.CDVAE(confounding="none").fit(panel, seed=seed).diagnose(panel)["confounding"]
     return {"flagged": float(finding.level == "serious"), **finding.numbers}
 
 

@@ -18,6 +18,7 @@ from .panel.kinds import Arms, Dose
 from .panel.panel import Panel
 from .queries.diagnosis.findings import Diagnosis
 from .queries.draws import Draws
+from .queries.sensitivity import Sensitivity
 from .terms.contrasts import Shift
 
 __version__: str
@@ -25,7 +26,7 @@ __all__ = [
     "CDVAE", "Arms", "CdvaeError", "Constant", "ContextAware", "Cyclical", "Diagnosis",
     "DivergenceError", "Dose", "Draws", "Drifting", "Encoder", "Fit", "GaussianMixture", "Heads",
     "InversePropensity", "Likelihood", "LimitError", "MLPHeads", "MixedEffects", "Monotone",
-    "Overlap", "Panel", "PanelError", "Prior", "Priors", "RecurrentEncoder", "SettingError",
-    "Shift", "StorageError", "Unweighted", "WeightedTraceELBO", "Weighting", "baselines", "compare",
-    "likelihoods", "load", "metrics", "plots", "read_panel", "simulate",
+    "Overlap", "Panel", "PanelError", "Prior", "Priors", "RecurrentEncoder", "Sensitivity",
+    "SettingError", "Shift", "StorageError", "Unweighted", "WeightedTraceELBO", "Weighting",
+    "baselines", "compare", "likelihoods", "load", "metrics", "plots", "read_panel", "simulate",
 ]  # fmt: skip

@@ -103,6 +103,12 @@ def _fit(command: argparse.ArgumentParser) -> None:
         default="static",
         help="whether a unit's hidden traits change over time; default: static",
     )
+    model.add_argument(
+        "--confounding",
+        choices=("auto", "none", "lasting"),
+        default="auto",
+        help="whether lasting traits drive treatment; default: auto, as far as the data say",
+    )
     model.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     model.add_argument(
         "--checkpoint", type=_path, metavar="FILE", help="keep training's state here, and resume it"

@@ -44,9 +44,9 @@ def fit(options: Namespace) -> None:
     asked = treatments.before_fitting(panel, options)
 
     estimator = (
-        cp.MixedEffects(options.likelihood)
+        cp.MixedEffects(options.likelihood, confounding=options.confounding)
         if options.model == "mixed"
-        else cp.CDVAE(options.likelihood, latent=options.latent)
+        else cp.CDVAE(options.likelihood, confounding=options.confounding, latent=options.latent)
     )
     checkpoint = options.checkpoint and with_folder(options.checkpoint)
     fitted = estimator.fit(panel, seed=options.seed, device=options.device, checkpoint=checkpoint)

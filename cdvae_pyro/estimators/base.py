@@ -3,18 +3,19 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, get_args
 
 import numpy as np
 import torch
 
-from cdvae_pyro.arguments import check_draws, check_seed, check_whole
+from cdvae_pyro.arguments import check_choice, check_draws, check_seed, check_whole
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.estimators.choice import suited_family
 from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.inference.checkpoints import Checkpoint
+from cdvae_pyro.inference.confounding import Confounding, weigh
 from cdvae_pyro.inference.covariates import learn_transition
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble, Parts
 from cdvae_pyro.inference.last_layer import fit_last_layer
@@ -88,13 +89,23 @@ class Estimator:
 
     likelihood: str | Likelihood = "auto"
     members: int = 5
+    _: KW_ONLY
+    confounding: Confounding = "auto"
     #: How many standard errors the mean of the effects may stray from the doubly robust average.
     LEASH: ClassVar[float] = math.inf
 
     def __post_init__(self) -> None:
         check_whole("members", self.members, 1, MOST_MEMBERS)
         check_family(self.family())
+        check_choice("confounding", self.confounding, get_args(Confounding))
+        if self.confounding == "lasting" and not self.solvable:
+            raise SettingError('confounding="lasting" needs heads="linear" and guide="evidence".')
         self.objective()
+
+    @property
+    def solvable(self) -> bool:
+        """Whether η is linear in u and the guide follows from it, so that either can be changed."""
+        return self.parts().heads is None and self.parts().guide is None
 
     def family(self) -> Likelihood:
         """The likelihood as an object. Until a panel settles it, ``"auto"`` is the normal."""
@@ -112,6 +123,10 @@ class Estimator:
     def parts(self) -> Parts:
         """The modules that these settings name."""
         return Parts(self.family())
+
+    def without(self, covariate: str) -> Self:
+        """These settings for a panel that lacks a covariate."""
+        return self
 
     def decoder(self, encoding: Encoding) -> Network | Linear:
         """The decoder's architecture."""
@@ -154,17 +169,20 @@ class Estimator:
             if kept:
                 kept.restore()
             stopped = trainer.run(progress, kept.write if kept else None)
-        roots = fit_last_layer(trainer.best, records, ranks).cpu()
-
         for propensity in (False, True):
             ensemble.take(trainer.best, propensity=propensity)
+        run, ensemble = Run(int(seed), panel.n_units, len(panel), stopped), ensemble.cpu().eval()
+        if self.confounding != "none" and self.solvable:
+            ensemble.model.lasting, chance, separable = weigh(ensemble, records, self.confounding)
+            blueprint = replace(blueprint, lasting=ensemble.model.lasting)
+            run = replace(run, chance=chance, separable=separable)
+        roots = fit_last_layer(ensemble.to(place), records, ranks).cpu()
         with seeded(seed):
-            blueprint = replace(blueprint, parts=self._finish(ensemble.cpu().eval(), records))
+            blueprint = replace(blueprint, parts=self._finish(ensemble.cpu(), records))
         support = CommonSupport.learn(records, ensemble.model.propensity)
         roots = agree(Posterior(blueprint, ensemble, roots, support, None), records, self.LEASH)
-        run = Run(int(seed), panel.n_units, len(panel), stopped)
         fit = Fit(self, blueprint, ensemble, roots, support, trainer.history(), run)
-        found = diagnose(fit.posterior, records, CHUNK_ROWS, seed, fit.history, stopped)
+        found = diagnose(fit.posterior, records, CHUNK_ROWS, seed, fit.history, run)
         return replace(fit, run=replace(run, serious=found.serious))
 
     def prior_predictive(self, panel: Panel, draws: int = 200, seed: int = 0) -> Draws:

@@ -60,6 +60,9 @@ class CDVAE(Estimator):
         from the outcome, and the fit's ``estimator.likelihood`` says which.
     members : int
         How many models to train together, each holding out one fold of the units.
+    confounding : {"auto", "none", "lasting"}
+        Whether what is fixed about a unit may drive its treatment: as far as the data say, not at
+        all, or for certain.
     latent_dim : int
         The size of u. Dimensions that the data do not need are switched off; 0 means no latent.
     latent : {"static", "drifting"} or Drifting
@@ -101,7 +104,7 @@ class CDVAE(Estimator):
         return 1 if self.outcome_lags is None else self.outcome_lags
 
     def objective(self) -> Objective:
-        quick = self._solvable and self.outcome_lags is not None
+        quick = self.solvable and self.outcome_lags is not None
         return Objective(
             resolve("weighting", self.weighting, WEIGHTINGS, Weighting),
             resolve("kl_schedule", self.kl_schedule, SCHEDULES, Callable),  # type: ignore[arg-type]
@@ -143,14 +146,9 @@ class CDVAE(Estimator):
             effect_start=0.1 if exact else 3.5,
         )
 
-    @property
-    def _solvable(self) -> bool:
-        """Whether η is linear in u and the guide follows from it, so that either can be changed."""
-        return self.parts().heads is None and self.parts().guide is None
-
     def _finish(self, ensemble: Ensemble, records: Records) -> Parts:
         parts, mixture = self.parts(), GaussianMixture(clusters=12)
-        if not self._solvable:
+        if not self.solvable:
             return parts
         free = self.prior == "auto" and self.latent_dim and not parts.latent.drifts
         if free and adopt_mixture(ensemble, records, mixture):
@@ -161,8 +159,5 @@ class CDVAE(Estimator):
 
 def _effects(kind: Treatment) -> tuple[tuple[tuple[int, ...], ...], int]:
     """One free effect for each treatment, which its arms share, and shrunk ones for the rest."""
-    groups: dict[tuple[int, bool], tuple[int, ...]] = {}
-    for k, (i, arm) in enumerate(kind.mains):
-        groups[i, arm > 0] = (*groups.get((i, arm > 0), ()), k)
-    own = [(k,) for k in range(len(kind.terms)) if (k,) not in groups.values()]
-    return (*groups.values(), *own), len(groups)
+    own = [(k,) for k in range(len(kind.terms)) if (k,) not in kind.groups]
+    return (*kind.groups, *own), len(kind.groups)

@@ -54,7 +54,8 @@ def suited_family(panel: Panel) -> str:
     if "hurdle" in possible and apart and not small and not capped:
         return "hurdle_" + _best_on_log_scale(panel)[1]
     if "count" in possible and counted and not capped:
-        return plain if _adding(panel).sum() > ADDS else "negative_binomial"
+        adding = _adding(panel)  # by Vuong's test, with units as clusters
+        return plain if adding.sum() > 2 * np.linalg.norm(adding) else "negative_binomial"
 
     scaled = errors / sizes - np.median(errors / sizes)
     shorter, longer = np.sort(np.abs(np.quantile(scaled, [0.1, 0.9])))
@@ -63,7 +64,7 @@ def suited_family(panel: Panel) -> str:
         laws = Normal(0, scaled.std()), StudentT(3, 0, quartile / stdtrit(3, 0.75))
         additive = max(_density(law, scaled) for law in laws) - np.log(sizes).mean()
         (density, name), adding = _best_on_log_scale(panel), _adding(panel)
-        multiplies = adding.sum() < -3 * np.linalg.norm(adding)  # Vuong's test, by unit
+        multiplies = adding.sum() < -3 * np.linalg.norm(adding)
         if lopsided or density > additive + (-MARGIN if multiplies else MARGIN):
             return plain if adding.sum() > ADDS else name
     # A Student-t would follow the bulk of lopsided errors, or a value that recurs, not the mean.

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from cdvae_pyro.arguments import check_choice, check_draws, check_prob, check_seed, check_size
 from cdvae_pyro.atomic import destination
 from cdvae_pyro.errors import StorageError
+from cdvae_pyro.estimators.omission import sensitivity
 from cdvae_pyro.estimators.parts import described
 from cdvae_pyro.guides.amortised import AmortisedGuide, Given
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
@@ -22,7 +23,7 @@ from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.priors import GaussianMixture
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
-from cdvae_pyro.queries.averages import average_table, dose_table
+from cdvae_pyro.queries.averages import average_table, check_target, dose_table
 from cdvae_pyro.queries.coefficients import coefficient_table
 from cdvae_pyro.queries.diagnosis.checks import diagnose
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Run
@@ -33,6 +34,7 @@ from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan
 from cdvae_pyro.queries.rollouts import Rollout
 from cdvae_pyro.queries.scores import Target
+from cdvae_pyro.queries.sensitivity import Sensitivity
 from cdvae_pyro.queries.support import CommonSupport
 from cdvae_pyro.queries.trajectories import trajectories
 from cdvae_pyro.storage import schema
@@ -223,9 +225,9 @@ class Fit:
         pandas.DataFrame
             ``estimate, se, lower, upper, rows``, with standard errors clustered by unit.
             ``attrs["unsupported"]`` counts the rows left out, and ``attrs["reasons"]`` says for
-            each group without an estimate why.
+            each group without an estimate why. ``attrs["confounding"]`` names the estimator, and
+            ``attrs["adjustment"]`` says for each row how far lasting confounding has moved it.
         """
-        check_choice("target", target, ("all", "treated", "overlap"))
         check_prob(prob)
         kind = self.encoding.treatment
         if kind.event_shape or kind.doses:
@@ -240,6 +242,29 @@ class Fit:
             more = "; attrs['reasons'] has the rest" * (len(reasons) > 3)
             warnings.warn(f"No average effect: {'; '.join(reasons[:3])}{more}.", stacklevel=3)
         return table
+
+    def sensitivity(
+        self,
+        panel: Any,
+        benchmark: Sequence[str] | str = (),
+        *,
+        target: Target = "all",
+        prob: float = 0.9,
+        treatment: Any = None,
+        versus: Any = None,
+    ) -> Sensitivity:
+        """How strong a hidden confounder must be to overturn :meth:`average_effect`.
+
+        Parameters
+        ----------
+        benchmark : sequence of str
+            Covariates to measure such a confounder against. Each costs a fit to the panel without
+            it, so this should be the training panel.
+        """
+        check_prob(prob)
+        contrast = read_contrast(self.encoding.treatment, treatment, versus)
+        check_target(self.encoding.treatment, contrast, target)
+        return sensitivity(self, self.panel(panel), benchmark, contrast, target, prob)
 
     def dose_response(
         self,
@@ -346,8 +371,8 @@ class Fit:
     def diagnose(self, panel: Any, seed: int = 0) -> Diagnosis:
         """Check overlap, confounding, calibration, heterogeneity and more, on held-out units."""
         check_seed(seed)
-        records, stopped = self.records(panel), self.run.stopped
-        return diagnose(self.posterior, records, 5 * SAMPLE_ROWS, seed, self.history, stopped)
+        records = self.records(panel)
+        return diagnose(self.posterior, records, 5 * SAMPLE_ROWS, seed, self.history, self.run)
 
     def to_arviz(
         self,
@@ -394,6 +419,7 @@ class Fit:
             encoding=self.encoding,
             architecture=self.blueprint.architecture,
             transition=self.blueprint.transition,
+            lasting=self.blueprint.lasting,
             support=self.support,
             run=self.run,
             history={str(key): torch.tensor(c.to_numpy()) for key, c in self.history.items()},
@@ -414,6 +440,10 @@ class Fit:
             f"  effect of {columns.title} on {columns.outcome}, adjusted for {adjusted}{more}",
             f"  {run.units:,} units, {run.rows:,} rows; {self.model.members} members, {method}",
         ]
+        if self.model.lasting is not None:
+            lines[1] += (
+                f", and for lasting traits, which drive treatment with chance {run.chance:.0%}"
+            )
         return "\n".join([*lines, *map(str, run.serious)])
 
     def _setting(self, treatment: Any) -> Setting:
@@ -440,4 +470,13 @@ class Fit:
         outcome = self.encoding.outcome
         units = (0.0, outcome.scale) if len(sides) > 1 else outcome.units
         supported = in_input_order(panel, supported)
-        return Draws(name, row_labels(panel), supported, draws, source, units)
+        return Draws(
+            name,
+            row_labels(panel),
+            supported,
+            draws,
+            source,
+            units,
+            None,
+            self.posterior.confounding,
+        )

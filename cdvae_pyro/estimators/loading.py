@@ -63,7 +63,9 @@ def _rebuild(saved: schema.Saved, own: Mapping[str, Any]) -> Fit:
     with seeded(0):  # Building draws initial weights, which must not move the user's generator.
         settings = restored(saved.settings, own)
         parts = {key: settings[key] if p.own else built(p) for key, p in saved.parts.items()}
-        blueprint = Blueprint(saved.encoding, saved.architecture, saved.transition, Parts(**parts))
+        blueprint = Blueprint(
+            saved.encoding, saved.architecture, saved.transition, Parts(**parts), saved.lasting
+        )
         members, samples = ensemble(saved.parameters), saved.samples and ensemble(saved.samples)
         estimator = ESTIMATORS[saved.estimator](**settings)
     history, learned = pd.DataFrame(saved.history).rename_axis("step"), (saved.roots, saved.support)

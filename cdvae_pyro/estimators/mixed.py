@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 
@@ -42,7 +42,7 @@ class MixedEffects(Estimator):
 
     Parameters
     ----------
-    likelihood, members
+    likelihood, members, confounding
         As for :class:`CDVAE`.
     random_slopes : sequence of str, optional
         The covariates that have an a1. By default, the numeric ones that change within units, or
@@ -87,6 +87,10 @@ class MixedEffects(Estimator):
         records, shown = fit.records(panel), sys.stderr.isatty() if progress is None else progress
         with isolated(fit.run.seed), torch.enable_grad():
             return replace(fit, samples=nuts.sample(fit.ensemble, fit.blueprint, records, shown))
+
+    def without(self, covariate: str) -> Self:
+        slopes = self.random_slopes and [name for name in self.random_slopes if name != covariate]
+        return replace(self, random_slopes=slopes)
 
     def lags(self) -> int:
         return 2

@@ -80,8 +80,8 @@ def _confirm(ensemble: Ensemble, records: Records, side: int) -> None:
 
 def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tensor) -> Rows:
     """``split`` holds each effect's weights, in one column for each source that has any."""
-    mean = model.propensity(batch).basis_mean
-    decoded = model.decode(batch, mean=mean)
+    law = model.propensity(batch)
+    decoded, mean = model.decode(batch, law=law), law.basis_mean
     guide, arm, own = EvidenceGuide(model), decoded.observed, slice(side, None, len(decoded.sides))
     baseline, *effects = (part[..., 1 : 1 + model.latent_dim] for part in decoded.sides[side].parts)
     belief, without = guide.belief(batch, arm, "past"), arm.by_message.clone()

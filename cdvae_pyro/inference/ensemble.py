@@ -16,6 +16,7 @@ from cdvae_pyro.models.architecture import Architecture, Network
 from cdvae_pyro.models.assignment import Propensity
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.heads import Heads
+from cdvae_pyro.models.lasting import Lasting
 from cdvae_pyro.models.latent import Latent, Static
 from cdvae_pyro.models.members import member_view, stacked, tensors
 from cdvae_pyro.models.mixed import MixedDecoder
@@ -43,7 +44,7 @@ class Ensemble(nn.Module):
 
     def views(self) -> list[Ensemble]:
         """Each member by itself, sharing this ensemble's parameters."""
-        shared = self.model.encoding, self.model.transition
+        shared = self.model.encoding, self.model.transition, self.model.lasting
         return [member_view(self, member, shared).eval() for member in range(self.model.members)]
 
     @torch.no_grad()
@@ -77,6 +78,7 @@ class Blueprint:
     architecture: Architecture
     transition: Transition
     parts: Parts
+    lasting: Lasting | None = None
 
     def build(self, members: int) -> Ensemble:
         """An untrained ensemble, drawn with torch's global generator."""
@@ -99,6 +101,7 @@ class Blueprint:
             stacked(parts.prior, members, decoder.latent_dim),
             stacked(parts.latent, members, decoder.latent_dim),
             Propensity(self.architecture.propensity, encoding, members),
+            self.lasting,
         )
         if parts.guide is None:
             return Ensemble(model, EvidenceGuide(model))

@@ -25,6 +25,8 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     Given the loadings, the offsets are the fixed effects of a mixed model, so generalised least
     squares and the marginal likelihood finish exactly what stochastic gradients leave a little
     short. Rows are unweighted here: weights train the networks, and must not temper a posterior.
+
+    Under lasting confounding, R's last columns are how the mode makes up for an error in that.
     """
     sides = ensemble.model.decoder.sides
     parts = [(k, part) for side in sides for k, part in enumerate(side.last_layer())]
@@ -43,9 +45,10 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     size = weights.square().mean(0).where(spare, torch.inf)
     kept = size.argsort(descending=True)[: int((~spare).sum()) + MOST_MINOR].sort().values
 
-    hessian, gradient = _quadratic(ensemble, records, weights, kept, ranks)
+    hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
     natural = gradient[..., None] + hessian @ weights[:, kept, None]
     prior = _likeliest(columns, kept, hessian, natural)
+    responses = -torch.cholesky_solve(crossed, _cholesky(hessian, prior))
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
     if ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide):
         weights[:, kept] = torch.cholesky_solve(natural, _cholesky(hessian, prior))[..., 0]
@@ -56,7 +59,8 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     doubtful = learned & ~minor & marked(lambda k, _: k > 0)
     factor = _cholesky(hessian, prior.maximum(undetected * doubtful[kept]))
     root = torch.linalg.solve_triangular(factor.mT, torch.eye(len(kept)).to(factor), upper=True)
-    return root.new_zeros(*weights.shape, len(kept)).index_copy(1, kept, root).float()
+    root = torch.cat([root, responses], -1)
+    return root.new_zeros(*weights.shape, root.shape[-1]).index_copy(1, kept, root).float()
 
 
 def _likeliest(columns: list[Column], kept: Tensor, hessian: Tensor, natural: Tensor) -> Tensor:
@@ -89,9 +93,12 @@ def _cholesky(hessian: Tensor, prior_variance: Tensor) -> Tensor:
 def _quadratic(
     ensemble: Ensemble, records: Records, weights: Tensor, kept: Tensor, ranks: Ranks
 ) -> list[Tensor]:
-    """Each member's Hessian and gradient of the log-likelihood of its training units."""
-    members, size = weights.shape
-    grams = weights.new_zeros(members, len(kept) + 1, len(kept) + 1)
+    """Each member's Hessian and gradient of the log-likelihood of its training units.
+
+    The third result is that Hessian between the weights and the directions of any confounding.
+    """
+    (members, size), width = weights.shape, len(kept) + ensemble.model.doubts + 1
+    grams = weights.new_zeros(members, width, width)
     folds, views = ensemble.folds(records.panel), ensemble.views()
     # A larger panel's posterior is that of a sample, which is already far narrower than u's.
     chunks = records.chunks(100 * CHUNK_ROWS // size, records.sample(10 * SAMPLE_ROWS))
@@ -103,12 +110,14 @@ def _quadratic(
                 rows = _whitened(view, some, kept).flatten(0, 1)
                 grams[member] += rows.T @ rows
     ranks.add(grams)
-    return [grams[:, :-1, :-1], grams[:, :-1, -1]]
+    top = grams[:, : len(kept)]
+    return [top[..., : len(kept)], top[..., -1], top[..., len(kept) : -1]]
 
 
 def _whitened(member: Ensemble, batch: Batch, kept: Tensor) -> Tensor:
-    """The design and the residual, ``(unit, time, weight + 1)``, with u's correlation taken out."""
-    decoded = member.model.decode(batch)
+    """The design, any doubts and the residual side by side, with u's correlation taken out."""
+    doubts = member.model.doubts
+    decoded = member.model.decode(batch, {"doubt": torch.eye(doubts).to(batch.spread)})
     belief = EvidenceGuide(member.model).belief(batch, decoded.observed, "all")
     sides, scaled = decoded.sides, []
     for k, side in enumerate(sides):
@@ -117,7 +126,9 @@ def _whitened(member: Ensemble, batch: Batch, kept: Tensor) -> Tensor:
         for factor, design in zip(factors, side.designs(), strict=True):
             own = factor * design
             scaled.append(in_turn([own if s is side else own.new_zeros(()) for s in sides], -2))
+    if moves := [s.sum(s.received, list(s.moves)) for s in sides if s.moves is not None]:
+        scaled.append(belief.precision * in_turn(moves).permute(1, 2, 0))
     design = torch.cat([*scaled, belief.residual()], -1)
-    if len(kept) + 1 < design.shape[-1]:
-        design = torch.cat([design[..., kept], design[..., -1:]], -1)
+    if len(kept) + doubts + 1 < design.shape[-1]:
+        design = torch.cat([design[..., kept], design[..., -doubts - 1 :]], -1)
     return belief.filter.whitened(design)

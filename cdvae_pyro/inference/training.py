@@ -159,8 +159,8 @@ class Trainer(nn.Module):
         propensity = model.propensity(batch)
         with torch.no_grad():
             law = TreatmentLaw(propensity.kind, propensity.predictor.detach())
-            mean, chances = law.basis_mean, law.chances(batch.treatment)
-        decoded = model.decode(batch, mean=mean)
+            chances = law.chances(batch.treatment)
+        decoded = model.decode(batch, law=law)
         weights = self.objective.weighting(*chances, rows, units=self.records.panel.n_units)
         elbo = WeightedTraceELBO(weights, beta, latents=("u",), weighted=("y",), share=shares)
         # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from cdvae_pyro.likelihoods import Likelihood
 from cdvae_pyro.models.assignment import Assignment, Propensity, as_recorded
 from cdvae_pyro.models.decoder import Decoded, Decoder, Outcome, Theta
+from cdvae_pyro.models.lasting import Lasting, moved
 from cdvae_pyro.models.latent import Latent
 from cdvae_pyro.models.priors import Prior
 from cdvae_pyro.models.transition import NextCovariates, Transition
+from cdvae_pyro.models.treatment_law import TreatmentLaw
 from cdvae_pyro.terms import Batch, Encoding
 
 
@@ -33,6 +35,7 @@ class Model(nn.Module):
         w_t ~ assignment(h_t)
         y_t ~ likelihood(a(h_t, w_t) + b(h_t, w_t) · u)
 
+    Under lasting confounding, a also holds what the treatments so far say of the unit's traits.
     The decoder gives a and b. In the CDVAE it is a network. In the mixed model it is linear, and
     its coefficients θ are sites too. Propensity weights and β belong to the loss.
 
@@ -82,8 +85,10 @@ class Model(nn.Module):
         prior: Prior,
         latent: Latent,
         propensity: Propensity,
+        lasting: Lasting | None,
     ) -> None:
         super().__init__()
+        self.lasting = lasting
         self.encoding, self.transition, self.propensity = encoding, transition, propensity
         self.decoder, self.likelihood, self.prior, self.latent = decoder, likelihood, prior, latent
         self.latent_dim = decoder.latent_dim
@@ -94,24 +99,34 @@ class Model(nn.Module):
         """The size of the member plate."""
         return len(self.propensity.staying)
 
+    @property
+    def doubts(self) -> int:
+        """How many standard normal numbers a draw of the error in any lasting confounding takes."""
+        return 0 if self.lasting is None else self.lasting.weights.shape[-1] - 1
+
     def decode(
         self,
         batch: Batch,
         theta: Theta | None = None,
         state: Tensor | None = None,
-        mean: Tensor | None = None,
+        law: TreatmentLaw | None = None,
     ) -> Decoded:
         """Run the decoder, at its estimates but for ``theta``, and from any recurrent ``state``.
 
-        ``mean`` is the propensity's mean of the treatment's basis, if that is at hand.
+        ``law`` is the propensity of these rows, if that is at hand.
         """
         if self._shared is not None and self._shared[0] is batch:
             return self._shared[1]
         theta = self.decoder.estimates() | (theta or {})
-        if mean is None and self.decoder.follows:
-            mean = self.propensity(batch).basis_mean.detach()
+        mean, traits = None, theta.get("traits")
+        if self.decoder.follows:
+            mean = (law := law or self.propensity(batch)).basis_mean.detach()
         decoded = self.decoder(batch, theta, state, mean)
         decoded = decoded.given(self.encoding.outcome.given(batch.previous))
+        if self.lasting is not None:
+            if traits is None:
+                traits = self.lasting.traits(law or self.propensity(batch), batch, "now").detach()
+            decoded = moved(decoded, self.encoding.treatment, traits, theta.get("doubt"))
         # Where the data say little, the exponential of a normal posterior has an absurd mean.
         return replace(decoded, reach=2.0) if self.likelihood.link.exponential else decoded
 

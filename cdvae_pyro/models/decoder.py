@@ -18,7 +18,8 @@ from cdvae_pyro.terms import Batch
 from cdvae_pyro.terms.outcome import OutcomeScale
 
 #: What all units share, by name: the values of a decoder's sites and, for posterior draws, the
-#: ``"layer"`` of :class:`Decoded` and the weights of the ``"transition"``.
+#: ``"layer"`` of :class:`Decoded` and the weights of the ``"transition"``. Under lasting
+#: confounding it may also hold the ``"traits"`` that treatments imply, and the ``"doubt"`` of them.
 Theta = dict[str, Tensor]
 #: Some columns of a design, ``([member,] unit, time, weight)``, and what each row of them is times.
 Block = tuple[Tensor, Tensor | float]
@@ -151,6 +152,9 @@ class Decoded:
     state: Tensor | None = None
     #: Draws of the last layer's departure from its estimate, if any.
     layer: Tensor | None = None  # (draw, weight)
+    #: The parts before lasting confounding moved their offsets, and draws of the error in that.
+    unmoved: tuple[Tensor, ...] | None = None
+    moves: Tensor | None = None  # (part, draw, unit, time)
     #: The most that such a draw may move η.
     reach: float = math.inf
     #: All of this for a hurdle's log odds.
@@ -256,6 +260,10 @@ class Decoded:
 
     @cached_property
     def _departures(self) -> list[Tensor]:
+        found = self._through_the_layer()
+        return found if self.moves is None else list(map(torch.add, found, self.moves))
+
+    def _through_the_layer(self) -> list[Tensor]:
         assert self.layer is not None
         if self.received.dim() == 3:  # All draws share their rows, so one product serves.
             designs = self.designs()

@@ -94,6 +94,13 @@ class TreatmentLaw(TorchDistribution):
             score = dose.score(columns[i]).where(dose.given(columns[i]), 0)
             yield dose, columns[i], (score - location) / log_scale.exp(), log_scale
 
+    def score(self, value: Tensor) -> Tensor:
+        """The slope of :meth:`log_prob` in each main's log odds or, halved, a dose's location."""
+        arms = sum(arm > 0 for _, arm in self.kind.mains)
+        found = list((self.kind.basis(value) - self.basis_mean).unbind(-1)[:arms])
+        found += [z.clamp(-4, 4) / 2 * dose.given(own) for dose, own, z, _ in self.surprises(value)]
+        return torch.stack(found, -1)
+
     def chances(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """The probability of each value, given the history and overall, as a weighting takes them.
 

@@ -5,6 +5,7 @@ server or a thread. Plots of a whole panel use a sample of units if it is large,
 of an effect take ``treatment`` and ``versus`` as :meth:`Fit.ite` does.
 """
 
+from cdvae_pyro.plots.bounds import sensitivity
 from cdvae_pyro.plots.checks import diagnosis, predictive_check, training
 from cdvae_pyro.plots.latents import latent_space
 from cdvae_pyro.plots.population import dose_response, effect_by_covariate, ranked_effects
@@ -19,6 +20,7 @@ __all__ = [
     "potential_outcomes",
     "predictive_check",
     "ranked_effects",
+    "sensitivity",
     "training",
     "unit_effect",
 ]

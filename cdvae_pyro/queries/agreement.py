@@ -29,7 +29,10 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts], units)
     ordinary = ~np.isin(rows, find_spikes(records.panel))
     for contrast, own in zip(contrasts, (each.take(ordinary) for each in scores), strict=True):
-        if not own.obstacle(contrast.names) and np.isfinite(average := own.average("all")).all():
+        if (
+            not own.obstacle(contrast.names)
+            and np.isfinite(average := own.terms("all").average()).all()
+        ):
             used = torch.zeros(len(records.panel), dtype=torch.bool)
             used[rows[ordinary][own.supported]] = True
             asked.append((contrast.sides, used))
@@ -47,7 +50,8 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     # The intercepts move as their posterior would, had it seen those means.
     parts = posterior.ensemble.model.decoder.sides[0].last_layer()
     at = list(accumulate(sum(len(column.layer.family) for column in part) for part in parts[:-1]))
-    roots = posterior.roots.double()
+    layer_only = [posterior.roots.shape[-1] - posterior.ensemble.model.doubts]
+    roots, responses = posterior.roots.double().tensor_split(layer_only, -1)
     reach = roots[:, at] @ roots[:, at].mT @ slopes.mT
     gain = reach @ torch.linalg.pinv(slopes @ reach, hermitian=True)
     moves = gain @ (common - means)[..., None]
@@ -61,20 +65,21 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     # The symmetric root, under which one draw of noise moves all members alike.
     sizes, axes = torch.linalg.eigh(wider @ wider.mT)
     roots[:, kept] = (axes * sizes.clamp(min=0).sqrt()[:, None]) @ axes.mT
-    return roots.float()
+    return torch.cat([roots, responses], -1).float()
 
 
 def _means(
     posterior: Posterior, records: Records, units: np.ndarray, asked: list[tuple[Sides, Tensor]]
 ) -> Tensor:
     """Each member's mean of each contrast over its rows, then its slope in each intercept."""
-    certain, count = replace(posterior, roots=0 * posterior.roots), len(posterior.roots)
+    count = len(posterior.roots)
     kind, step = records.encoding.treatment, 0.01 * records.encoding.outcome.spread
     effects = len(posterior.ensemble.model.decoder.sides[0].last_layer()) - 1
     totals = torch.zeros(count, len(asked), 1 + effects, dtype=torch.float64)
     for chunk in records.chunks(CHUNK_ROWS, units):
         rows, present = records.rows(chunk)
-        for member, (_, drawn) in enumerate(certain.drawn(records, chunk, "all", 4 * count, 0)):
+        at_the_mode = posterior.drawn(records, chunk, "all", 4 * count, 0, certain=True)
+        for member, (_, drawn) in enumerate(at_the_mode):
             for k, (sides, used) in enumerate(asked):
                 for sign, side in zip((1, -1), sides, strict=True):
                     outcome, value = drawn.under(side), side.of(kind, drawn.batch.treatment)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.special import stdtrit
 
+from cdvae_pyro.arguments import check_choice
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.columns import listed, unknown_column
 from cdvae_pyro.queries.dose_scores import DoseScores, Moments
@@ -46,18 +47,32 @@ def gather(
         judge, complete = posterior.judge(part.batch), part.batch.observed
         moments = Moments(part) if any(dosed) else None
         rows.append(part.rows[complete])
+        shared = part.batch.outcome, part.selection()
         for sides, dose, parts in zip(asked, dosed, found, strict=True):
             if dose and moments:
                 columns = DoseScores.columns(part, sides, moments, None if everyone else judge)
             else:
                 columns = Scores.columns(part, sides)
             supported = judge.all(sides, part.batch.treatment)
-            parts.append([x[complete] for x in (supported, part.batch.outcome, *columns)])
+            parts.append([x[complete] for x in (supported, *shared, *columns)])
     positions = torch.cat(rows).numpy()
     unit = records.panel.unit_of_row[positions]
     joined = ([torch.cat(x).numpy() for x in zip(*parts, strict=True)] for parts in found)
     kinds = (DoseScores if dose else Scores for dose in dosed)
     return positions, [own(unit, *columns) for own, columns in zip(kinds, joined, strict=True)]
+
+
+def check_target(kind: Treatment, contrast: Contrast, target: Target) -> None:
+    """Refuse a target that is unknown, or that this contrast does not have."""
+    check_choice("target", target, get_args(Target))
+    one, other = contrast.sides
+    if target != "all" and (
+        moves_a_dose(kind, (one, other)) or not torch.equal(one.keep, other.keep)
+    ):
+        raise SettingError(
+            f"target={target!r} needs two arms to compare. For a dose, or against the observed "
+            "treatment, use target='all', with by= for a part of the rows."
+        )
 
 
 def average_table(
@@ -74,12 +89,8 @@ def average_table(
         raise SettingError(f"by must be the name of one column, not {by!r}.")
     if by is not None and by not in panel.frame.columns:
         raise unknown_column(by, list(panel.frame.columns))
-    for one, other in (contrast.sides for contrast in contrasts if target != "all"):
-        if moves_a_dose(kind, (one, other)) or not torch.equal(one.keep, other.keep):
-            raise SettingError(
-                f"target={target!r} needs two arms to compare. For a dose, or against the observed "
-                "treatment, use target='all', with by= for a part of the rows."
-            )
+    for contrast in contrasts:
+        check_target(kind, contrast, target)
     rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts])
     index, groups = pd.Index([target], name="target"), [np.arange(len(rows))]
     if by is not None:
@@ -91,7 +102,7 @@ def average_table(
         names = pd.Index(list(map(str, contrasts)), name="contrast")
         index = names if by is None else pd.MultiIndex.from_product([names, index])
 
-    lines, reasons = [], {}
+    lines, reasons, moves, scale = [], {}, {}, records.encoding.outcome.scale
     cases = [(c, own, group) for c, own in zip(contrasts, scores, strict=True) for group in groups]
     for label, (contrast, whole, group) in zip(index, cases, strict=True):
         own, found, names = whole.take(group), [math.nan] * 4, contrast.names
@@ -100,7 +111,8 @@ def average_table(
         if reason := own.obstacle(names):
             reasons[label] = reason
         else:
-            found = _interval(own.average(target), prob, records.encoding.outcome.scale)
+            terms = own.terms(target)
+            found, moves[label] = _interval(terms.average(), prob, scale), scale * terms.adjustment
         lines.append((*found, own.count(target)))
     if by is None and len(reasons) == len(lines):
         raise PanelError(
@@ -110,7 +122,7 @@ def average_table(
         )
     table = pd.DataFrame(lines, index, COLUMNS)
     table.attrs["unsupported"] = int(np.any([~own.supported for own in scores], 0).sum())
-    table.attrs["reasons"] = reasons
+    table.attrs |= {"reasons": reasons, "confounding": posterior.confounding, "adjustment": moves}
     return table
 
 
@@ -140,14 +152,18 @@ def dose_table(
         every = own._replace(supported=np.ones_like(own.supported))
         if reason := every.obstacle(("any dose",)):
             raise PanelError(f"No dose-response curve: {reason}.")
-        found = _interval(every.average("all"), prob, outcome.scale, 0 if other else outcome.shift)
+        found = _interval(
+            every.terms("all").average(), prob, outcome.scale, outcome.shift * (not other)
+        )
         lines.append((*found, len(own.unit), own.supported.mean()))
     table = pd.DataFrame(lines, pd.Index(values.astype(float), name=name), [*COLUMNS, "supported"])
+    table.attrs["confounding"] = posterior.confounding
     means = [] if other else ["estimate", "lower", "upper"]
     return table.assign(**{column: table[column].clip(*outcome.link.bounds) for column in means})
 
 
 def _interval(average: Average, prob: float, scale: float, shift: float = 0.0) -> list[float]:
+    """The first four :data:`COLUMNS`, in the outcome's own units."""
     estimate, se = shift + scale * average.estimate, scale * average.se
     half = se * stdtrit(average.freedom, (1 + prob) / 2)
     return [estimate, se, estimate - half, estimate + half]

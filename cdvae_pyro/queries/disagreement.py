@@ -8,6 +8,7 @@ from cdvae_pyro.guides.evidence import EvidenceBelief, EvidenceGuide
 from cdvae_pyro.guides.kalman import Filter
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.models.decoder import Decoded, Outcome, in_turn, inner
+from cdvae_pyro.models.lasting import moved
 from cdvae_pyro.terms import Batch
 
 
@@ -33,6 +34,9 @@ def disagreement(
         latent = mean + past.filtered(past.run(shift))[..., :: len(arm.sides), :, 0]
     else:  # An encoder serves all its members at once.
         latent = ensemble.guide.belief(batch, arm, "past").mean()
+    if model.lasting is not None:
+        traits = model.lasting.traits(model.propensity(batch), batch, "past")
+        decoded = moved(decoded, model.encoding.treatment, traits, None)
     arms = map(decoded.arm, sides)
     on, off = (Outcome(model.likelihood, *each.at(latent)).mean for each in arms)
     effects, turns = on - off, torch.arange(draws) % model.members

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from cdvae_pyro.queries.held_out import HeldOut
-from cdvae_pyro.queries.scores import Average, Target, jackknife, too_few
+from cdvae_pyro.queries.scores import Target, Terms, too_few
 from cdvae_pyro.queries.support import Judge
 from cdvae_pyro.terms.contrasts import Setting
 
@@ -45,6 +45,7 @@ class DoseScores(NamedTuple):
     #: Whether the row is among those averaged over. Any row's residual may correct the average.
     supported: np.ndarray
     outcome: np.ndarray
+    selection: np.ndarray
     #: The outcome model's effect, or with one side its outcome; and its outcome as observed.
     effect: np.ndarray
     expected: np.ndarray
@@ -88,8 +89,13 @@ class DoseScores(NamedTuple):
         """How many rows an average is over."""
         return int(self.supported.sum())
 
-    def average(self, target: Target) -> Average:
+    def terms(self, target: Target) -> Terms:
         """The average over the supported rows, if they meet no :meth:`obstacle`."""
-        rows, y, effect, expected, weight, reach = (x.astype(np.float64) for x in self[1:])
+        rows, y, selection, effect, expected, weight, reach = (x.astype(float) for x in self[1:])
         ratios = [(rows * effect, rows), (weight * (y - expected), weight**2), (rows * reach, rows)]
-        return jackknife(self.unit, ratios, lambda found: found[0] + found[1] * found[2], power=1)
+        reach = reach * rows / rows.mean()
+        size = reach.mean() / max(np.mean(weight**2), 1e-300)
+        rest = y - expected, selection, size * weight, size * reach
+        return Terms(
+            self.unit, ratios, *rest, lambda found: found[0] + found[1] * found[2], power=1
+        )

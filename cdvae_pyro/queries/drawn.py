@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,6 +47,8 @@ class Drawn:
     key: tuple[int, ...]
     #: If this member serves by itself, gives each draw's share of the members' disagreement.
     disagreement: Callable[[list[Tensor]], Tensor] | None = None
+    #: ``decoded`` once it has also heard each row's own treatment, for outcomes under that one.
+    factual: Decoded | None = None
 
     def run(self, *handlers: Messenger, fill: bool = False) -> Row:
         """Run the recorded rows under handlers; see :meth:`run_on`."""
@@ -94,14 +96,19 @@ class Drawn:
 
     def expectations(self, setting: Setting) -> Tensor:
         """Outcomes without their noise."""
-        return self.under(setting).mean
+        return self._for(setting).under(setting).mean
 
     def outcomes(self, setting: Setting) -> Values:
         """Outcomes with their noise."""
         noise = Redraw(y=period_by_period(*self.key))
         if not setting.changed.any():
-            return with_means(self.run(noise, fill=True))
+            return with_means(self._for(setting).run(noise, fill=True))
         return with_means(self.run(noise, self.doing(setting)))
+
+    def _for(self, setting: Setting) -> "Drawn":
+        return (
+            self if setting.changed.any() else replace(self, decoded=self.factual or self.decoded)
+        )
 
 
 #: Some units' positions, and for each member which draws are its own, and those draws.

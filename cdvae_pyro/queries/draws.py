@@ -75,6 +75,8 @@ class Draws:
         Each row's ``unit`` and ``time``, and for plans its ``step``.
     supported : numpy.ndarray
         Whether the training data can speak for each row.
+    confounding : {"none", "lasting"}
+        Whether the values are adjusted for lasting traits that drive treatment.
     """
 
     def __init__(
@@ -86,8 +88,9 @@ class Draws:
         source: Chunks | np.ndarray,
         units: tuple[float, float] = (0.0, 1.0),
         cumulative: Draws | None = None,
+        confounding: str = "none",
     ) -> None:
-        self.name, self.rows, self.supported = name, rows, supported
+        self.name, self.rows, self.supported, self.confounding = name, rows, supported, confounding
         self._count, (self._shift, self._scale), self._cumulative = count, units, cumulative
         self._source = source
         if callable(source) and len(rows) * count <= MOST_VALUES:
@@ -129,7 +132,9 @@ class Draws:
             statistics[positions] = summarise(draws, prob, self._shift, self._scale)
             statistics[positions, : mean.shape[1]] = self._shift + self._scale * mean
         columns = dict(zip(STATISTICS, statistics.T, strict=True))
-        return self.rows.assign(**columns, supported=self.supported)
+        table = self.rows.assign(**columns, supported=self.supported)
+        table.attrs["confounding"] = self.confounding
+        return table
 
     def cumulative(self) -> Draws:
         """For a plan or a forecast, the running total over its steps."""
@@ -140,6 +145,7 @@ class Draws:
     def __repr__(self) -> str:
         unsupported = int((~self.supported).sum())
         note = f", {unsupported:,} unsupported" if unsupported else ""
+        note += ", adjusted for lasting traits" * (self.confounding == "lasting")
         return f"Draws({self.name}: {self._count:,} draws × {len(self.rows):,} rows{note})"
 
     def _chunks(self) -> Iterable[tuple[np.ndarray | slice, np.ndarray]]:

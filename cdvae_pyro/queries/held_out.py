@@ -1,6 +1,6 @@
 """One-step-ahead predictions for each unit by the member that never trained on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from cdvae_pyro.guides.amortised import Belief
 from cdvae_pyro.guides.messages import Evidence, InTurn, hermite_rule
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.models.decoder import Arm, Decoded
+from cdvae_pyro.models.lasting import shifts
 from cdvae_pyro.models.treatment_law import TreatmentLaw
 from cdvae_pyro.terms import Batch
 
@@ -33,8 +34,8 @@ class HeldOut:
     def decoded(self) -> Decoded:
         """The member's network on the batch."""
         model = self.member.model
-        mean = self.propensity.basis_mean if model.decoder.follows else None
-        return model.decode(self.batch, mean=mean)
+        needed = model.decoder.follows or model.lasting is not None
+        return model.decode(self.batch, law=self.propensity if needed else None)
 
     @cached_property
     def past(self) -> Belief:
@@ -80,6 +81,23 @@ class HeldOut:
         eta, predictors = arm.at(nodes[grid])
         means = self.member.model.likelihood.mean(eta + shift, **predictors)
         return (weights[grid].prod(-1) * means).sum(0, keepdim=True)
+
+    def selection(self) -> Tensor:
+        """How much of each expected outcome is only what its treatment says of the unit's traits.
+
+        It is ``(unit, time, column)``: the estimate and then a root of its covariance, or nothing.
+        """
+        if (lasting := self.member.model.lasting) is None:
+            return self.batch.inputs[..., :0]
+        now, past = (lasting.traits(self.propensity, self.batch, x) for x in ("now", "past"))
+        arm, step, found = self.decoded.observed, 0.01 * self.batch.spread, []
+        nudged = [replace(side, offset=side.offset + step) for side in arm.sides]
+        nudged[1:] = [replace(arm, hurdle=hurdle) for hurdle in nudged[1:]]
+        for k, side in enumerate(self.decoded.sides):
+            slope = (self.expected(nudged[k]) - self.expected(arm)) / step
+            parts = shifts(side, self.propensity.kind, (now - past)[..., k:, :, :])
+            found.append(slope[..., None] * side.sum(side.received[..., None, :], list(parts)))
+        return torch.cat(found).sum(0)
 
     def log_density(self, moves: list[Tensor] | None = None) -> Tensor:
         """log p(y_t | h_t, w_t) in the data's units, with u integrated out.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.amortised import Given
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
+from cdvae_pyro.models.lasting import moved
 from cdvae_pyro.queries.disagreement import disagreement
 from cdvae_pyro.queries.drawn import Drawn, Shares, by_row
 from cdvae_pyro.queries.held_out import HeldOut
@@ -42,6 +43,11 @@ class Posterior:
     def members(self) -> list[Ensemble]:
         """Each member that draws come from, by itself."""
         return self.folds if self.samples is None else self.samples.views()
+
+    @property
+    def confounding(self) -> str:
+        """What results allow for besides the history: ``"lasting"`` traits, or ``"none"``."""
+        return "none" if self.ensemble.model.lasting is None else "lasting"
 
     def judge(self, batch: Batch) -> Judge:
         """What the training data can speak for in these rows."""
@@ -122,8 +128,12 @@ class Posterior:
         draws: int,
         seed: int,
         only: int | None = None,
+        certain: bool = False,
     ) -> Iterator[tuple[slice, Drawn]]:
-        """For each member, or the ``only`` one: which draws are its own, and those draws."""
+        """For each member, or the ``only`` one: which draws are its own, and those draws.
+
+        If ``certain``, only u is drawn.
+        """
         batch, indices = records.batch(units), range(len(self.members)) if only is None else [only]
         noise = self._noise(records, units, draws, seed)
         layers = np.random.default_rng(seed).standard_normal(
@@ -131,15 +141,25 @@ class Posterior:
         )
         for place, index in enumerate(indices[:draws]):
             member, own = self.members[index], slice(place, None, len(indices))
-            layer = torch.from_numpy(layers[own])
-            theta = {"layer": layer @ self.roots[index].T if self.samples is None else 0 * layer}
-            decoded = member.model.decode(batch, theta)
-            belief = member.guide.belief(batch, decoded.observed, given)
-            latent = belief.sample(noise[..., own], decoded.departures())
+            model, layer = member.model, torch.from_numpy(layers[own]) * (not certain)
+            width = layer.shape[1] - model.doubts
+            if self.samples is not None:  # A draw of NUTS is a last layer already.
+                layer[:, :width] = 0
+            theta = {"layer": layer @ self.roots[index % len(self.roots)].T}
+            theta["doubt"] = layer[:, width:]
+            law = None if model.lasting is None else model.propensity(batch)
+            decoded = factual = model.decode(batch, theta, law=law)
+            belief = member.guide.belief(batch, factual.observed, given)
+            latent = belief.sample(noise[..., own], factual.departures())
+            if model.lasting and law:
+                traits = model.lasting.traits(law, batch, given)
+                decoded = moved(factual, law.kind, traits, theta["doubt"])
+                theta["traits"] = traits[:, :, -1:]
             key = (seed, index, int(records.panel.keys[units[0]]))
-            others = partial(disagreement, self.ensemble, batch, decoded, belief, draws)
+            others = partial(disagreement, self.ensemble, batch, factual, belief, draws)
             doubt = others if only is not None and given == "past" else None
-            yield own, Drawn(member, units, batch, theta, decoded, latent, key, doubt)
+            factual = factual if given == "past" else decoded
+            yield own, Drawn(member, units, batch, theta, decoded, latent, key, doubt, factual)
 
     def _noise(self, records: Records, units: np.ndarray, draws: int, seed: int) -> Tensor:
         """Each unit has its own stream, so its draws do not depend on who else is in the panel."""

@@ -138,11 +138,13 @@ class Rollout:
         previous = treated, self._last_outcome[units, None].expand(draws, -1, -1)
         within, noise, values, shares = torch.tensor(True), by_quantile(mirrored=copies > 1), [], []
         with isolated(*drawn.key[:2]):
-            weights = model.transition.draw_weights(draws)
+            theta = drawn.theta | model.transition.draw_weights(draws)
+        if "traits" in theta:
+            theta["traits"] = torch.cat([theta["traits"]] * copies, 1)
         for step, clock in enumerate(self._times[1][units].T):
             recorded = today and not step
             history, now = self._next(history, row.batch, units, step, clock, recorded)
-            at = replace(drawn, theta=weights | {"layer": self._shocked(drawn, step)})
+            at = replace(drawn, theta=theta | {"layer": self._shocked(drawn, step)})
             choose = partial(self._treat, plan, at, now, units, step, previous, noise)
             policy = Policy(choose, list(self._known(units, step, clock)))
             redrawn = Redraw(x=(lambda site: site["value"].clone()) if recorded else noise, y=noise)
@@ -268,7 +270,16 @@ class Rollout:
 
         def draws(label: str, array: np.ndarray, cumulative: Draws | None) -> Draws:
             flat = array.reshape(len(rows), -1)
-            return Draws(label, rows, supported.ravel(), self.draws, flat, cumulative=cumulative)
+            return Draws(
+                label,
+                rows,
+                supported.ravel(),
+                self.draws,
+                flat,
+                (0, 1),
+                cumulative,
+                self.posterior.confounding,
+            )
 
         return draws(name, values, draws(f"cumulative {name}", totals, None))
 

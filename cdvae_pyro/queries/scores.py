@@ -28,23 +28,60 @@ class Average(NamedTuple):
 Ratio = tuple[np.ndarray, np.ndarray]
 
 
-def jackknife(
-    unit: np.ndarray, ratios: list[Ratio], combine: Callable = sum, power: int = 2
-) -> Average:
-    """A function of some ratios, with the jackknife's error over units.
+class Terms(NamedTuple):
+    """An average as a function of some ratios, and what says how far a bias would move it."""
 
-    A unit that carries much of the weight hides its own residual from any other error. The fewer
-    units carry a ratio, the fewer the degrees of freedom (Satterthwaite). A unit's variance goes
-    with this ``power`` of its denominator.
-    """
-    cluster, wholes, withouts, carriers = np.unique(unit, return_inverse=True)[1], [], [], []
-    for tops, bottoms in ([np.bincount(cluster, terms) for terms in pair] for pair in ratios):
-        wholes.append(tops.sum() / max(bottoms.sum(), 1e-300))
-        withouts.append((tops.sum() - tops) / (bottoms.sum() - bottoms).clip(min=1e-300))
-        carriers.append((bottoms**power).sum() ** 2 / max((bottoms ** (2 * power)).sum(), 1e-300))
-    estimate, units = combine(wholes), cluster.max() + 1
-    variance = np.square(combine(withouts) - estimate).sum() * (units - 1) / units
-    return Average(float(estimate), math.sqrt(variance), max(min(carriers) - 1, 1))
+    unit: np.ndarray
+    ratios: list[Ratio]
+    #: Each row's outcome less its expectation, and its :meth:`HeldOut.selection`.
+    residual: np.ndarray
+    selection: np.ndarray
+    #: The Riesz representer: to move the outcomes by d moves the average by mean(weight * d).
+    weight: np.ndarray
+    #: The average's own contrast of that weight, whose mean is that of its square.
+    reach: np.ndarray
+    combine: Callable = sum
+    #: A unit's variance goes with this power of its denominators.
+    power: int = 2
+
+    @property
+    def adjustment(self) -> float:
+        """How far allowing for lasting confounding has moved the average."""
+        return -float(self.weight @ self.selection[:, :1].sum(1)) / len(self.weight)
+
+    @property
+    def variances(self) -> list[Ratio]:
+        """The mean squares of the residuals and, debiased where that is possible, the weights."""
+        debiased, ones = 2 * self.reach - self.weight**2, np.ones(len(self.unit))
+        plausible = debiased.mean() > self.reach.mean() / 2
+        return [(self.residual**2, ones), (debiased if plausible else self.reach, ones)]
+
+    def average(self, bias: float = 0.0) -> Average:
+        """The average plus ``bias`` times the root of both variances, with the jackknife's error.
+
+        A unit that carries much of the weight hides its own residual from any other error. The
+        fewer units carry a ratio, the fewer the degrees of freedom (Satterthwaite).
+        """
+        cluster, wholes, withouts, carriers = (
+            np.unique(self.unit, return_inverse=True)[1],
+            [],
+            [],
+            [],
+        )
+        for pair in self.ratios + (self.variances if bias else []):
+            tops, bottoms = (np.bincount(cluster, terms) for terms in pair)
+            wholes.append(tops.sum() / max(bottoms.sum(), 1e-300))
+            withouts.append((tops.sum() - tops) / (bottoms.sum() - bottoms).clip(min=1e-300))
+            sizes = bottoms**self.power
+            carriers.append(sizes.sum() ** 2 / max(sizes @ sizes, 1e-300))
+        count, units = len(self.ratios), cluster.max() + 1
+        estimate, others = (
+            self.combine(x[:count]) + (bias and bias * np.sqrt(abs(x[-2] * x[-1])))
+            for x in (wholes, withouts)
+        )
+        doubts = self.weight @ self.selection[:, 1:] / len(self.weight)
+        variance = np.square(others - estimate).sum() * (units - 1) / units + doubts @ doubts
+        return Average(float(estimate), math.sqrt(variance), max(min(carriers[:count]) - 1, 1))
 
 
 def too_few(unit: np.ndarray, rows: dict[str, np.ndarray]) -> str:
@@ -63,6 +100,7 @@ class Scores(NamedTuple):
     unit: np.ndarray
     supported: np.ndarray
     outcome: np.ndarray
+    selection: np.ndarray
     #: For each side: whether the row had it, the outcome expected under it, and its propensity.
     received: np.ndarray  # (row, side)
     expected: np.ndarray
@@ -95,25 +133,33 @@ class Scores(NamedTuple):
         """How many rows an average is over."""
         return int((self.supported & (self.received[:, 0] | (target != "treated"))).sum())
 
-    def average(self, target: Target) -> Average:
+    def terms(self, target: Target) -> Terms:
         """The average over the supported rows, if they meet no :meth:`obstacle`.
 
         For ``"all"`` and ``"treated"`` this is the outcome model's mean effect plus each side's
         inverse-propensity mean residual, and is right if either model is. For ``"overlap"`` it
         regresses the outcome's residual on the treatment's, and the propensity defines the target.
         """
-        unit, _, y, *sides = self.take(self.supported)
+        unit, _, y, selection, *sides = self.take(self.supported)
         (w1, w0), (m1, m0), (e1, e0) = (column.T.astype(np.float64) for column in sides)
+        errors = (y - m1) * w1 + (y - m0) * w0
+        # Rows in neither arm have no residual here, and the others stand for them.
+        known = errors / math.sqrt(np.mean(w1 + w0)), selection
         if target == "overlap":
             e = e1 / (e1 + e0).clip(min=1e-30)
             contrast = (w1 + w0) * (w1 - e)
-            return jackknife(unit, [(contrast * (y - m0 - e * (m1 - m0)), contrast**2)])
+            weight = contrast / np.mean(contrast**2)
+            ratio = contrast * (y - m0 - e * (m1 - m0)), contrast**2
+            return Terms(unit, [ratio], *known, weight, np.full(len(y), np.mean(weight**2)))
         # Bounds that keep one row from carrying an arm, and that vanish as the rows grow.
         margin = 5 / (math.sqrt(len(y)) * math.log(len(y) + 1))
         least1, least0 = (min(margin, w.mean() / 2) for w in (w1, w0))
         e1, e0 = e1.clip(least1, 1 - least0), e0.clip(least0, 1 - least1)
-        population, to_treated, to_untreated = np.ones_like(w1), w1 / e1, w0 / e0
+        population, up, down = np.ones_like(w1), 1 / e1, 1 / e0
         if target == "treated":
-            population, to_treated, to_untreated = w1, w1, e1 * to_untreated
-        terms = (m1 - m0, population), (y - m1, to_treated), (m0 - y, to_untreated)
-        return jackknife(unit, [(values * weights, weights) for values, weights in terms])
+            population, up, down = w1, population, e1 / e0
+        up, down = up / np.mean(w1 * up), down / np.mean(w0 * down)
+        terms = (m1 - m0, population), (y - m1, w1 * up), (m0 - y, w0 * down)
+        ratios = [(values * weights, weights) for values, weights in terms]
+        reach = (up + down) * population / population.mean()
+        return Terms(unit, ratios, *known, w1 * up - w0 * down, reach)

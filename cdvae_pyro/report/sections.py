@@ -21,10 +21,7 @@ from cdvae_pyro.terms.contrasts import Contrast
 PREVIEW_ROWS, PREVIEW_COLUMNS = 6, 12
 #: How many units are listed at each end of the ranking, and how many other things are plotted.
 EXTREMES, PLOTTED_COVARIATES, PLOTTED_CONTRASTS = 5, 2, 4
-METHOD = (
-    "doubly robust and cross-fitted, with errors clustered by unit. It assumes that nothing "
-    "unrecorded drives both treatment and outcome."
-)
+METHOD = "doubly robust and cross-fitted, with errors clustered by unit."
 
 
 def average_effect(subject: Subject) -> Iterator[Block]:
@@ -74,6 +71,16 @@ def _several_averages(subject: Subject, contrasts: list[Contrast]) -> Iterator[B
     for name in (kind.names[i] for i in kind.doses):
         curve = partial(plots.dose_response, fit, panel, treatment=name)
         yield Picture.of(f"The response to {name}", lambda ax: curve(ax=ax))  # noqa: B023
+
+
+def hidden_confounding(subject: Subject) -> Iterator[Block]:
+    """What lasting traits were found to do, and how strong anything else would have to be."""
+    yield Text(subject.diagnosis["confounding"].text)
+    for contrast in subject.contrasts[:PLOTTED_CONTRASTS]:
+        found = subject.fit.sensitivity(subject.sample, **contrast.asked)
+        yield Text(found.sentence)
+        caption = "Beyond the thick line, such a confounder could account for the whole effect."
+        yield Picture.of(caption, lambda ax: plots.sensitivity(found, ax=ax))  # noqa: B023
 
 
 def individual_effects(subject: Subject) -> Iterator[Block]:
@@ -151,7 +158,9 @@ def comparison(subject: Subject) -> Iterator[Block]:
             "Its coefficients, with 90% intervals", _labelled("term", fit.coefficients())
         )
         return
-    mixed = MixedEffects(fit.estimator.likelihood, fit.model.members).fit(panel, seed=subject.seed)
+    like = fit.estimator
+    rival = MixedEffects(like.likelihood, fit.model.members, confounding=like.confounding)
+    mixed = rival.fit(panel, seed=subject.seed)
     if mixed.run.stopped == "interrupted":
         raise KeyboardInterrupt
     table = compare({"CDVAE": fit, "mixed model": mixed}, panel)
@@ -257,6 +266,7 @@ def _most_related(sample: Sample, effects: np.ndarray, supported: np.ndarray) ->
 SECTIONS: dict[str, Callable[[Subject], Iterator[Block]]] = {
     "The data as read": data_as_read,
     "Average effect": average_effect,
+    "Hidden confounding": hidden_confounding,
     "Individual effects": individual_effects,
     "Predictive checks": predictive_checks,
     "Comparison with the mixed model": comparison,

@@ -36,7 +36,7 @@ def upgraded(contents: Tree) -> Tree:
     cuts[:, 0, :, 0] = support["least"][arms]
     return {
         "estimator": estimator["kind"],
-        "settings": settings,
+        "settings": settings | {"confounding": "none"},
         "parts": parts,
         "encoding": {
             "columns": old["columns"],
@@ -49,6 +49,7 @@ def upgraded(contents: Tree) -> Tree:
         },
         "architecture": _architecture(old, settings),
         "transition": _transition(values["dynamics"], old),
+        "lasting": None,
         "support": {key: support[key] for key in ("reach", "adjusts_first")}
         | {"occurs": support["occurs"][:, arms], "columns": (), "cuts": cuts, "surprises": ()},
         **{key: values[key] for key in ("run", "history", "roots")},

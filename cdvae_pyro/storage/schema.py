@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cdvae_pyro.errors import StorageError
 from cdvae_pyro.models.architecture import Architecture, Plain
+from cdvae_pyro.models.lasting import Lasting
 from cdvae_pyro.models.transition import Transition
 from cdvae_pyro.queries.diagnosis.findings import Run
 from cdvae_pyro.queries.support import CommonSupport
@@ -39,6 +40,7 @@ class Saved(Plain, frozen=True):
     encoding: Encoding
     architecture: Architecture
     transition: Transition
+    lasting: Lasting | None
     support: CommonSupport
     run: Run
     history: dict[str, Tensor]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -72,7 +72,7 @@ class Batch:
         """The treatments, with NaN for a blank."""
         return self.treatment.where(self.known, torch.nan)
 
-    def read(self, positions: Tensor | tuple[int, ...]) -> Tensor:
+    def read(self, positions: Tensor | Sequence[int]) -> Tensor:
         """The inputs at these positions, which increase, ``(..., unit, time, position)``."""
         if len(positions) == self.inputs.shape[-1]:
             return self.inputs

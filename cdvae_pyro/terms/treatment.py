@@ -126,6 +126,14 @@ class Treatment:
         return [first for first, *others in self.terms if not others and first[1] >= -1]
 
     @cached_property
+    def groups(self) -> list[tuple[int, ...]]:
+        """The places of the mains that share an effect: each treatment's arms, or a dose's line."""
+        found: dict[tuple[int, bool], tuple[int, ...]] = {}
+        for k, (i, arm) in enumerate(self.mains):
+            found[i, arm > 0] = (*found.get((i, arm > 0), ()), k)
+        return list(found.values())
+
+    @cached_property
     def discrete(self) -> list[int]:
         """The places of the terms that depend on the cell alone."""
         return [k for k, term in enumerate(self.terms) if all(arm > 0 for _, arm in term)]

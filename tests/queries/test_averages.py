@@ -18,7 +18,9 @@ Scores = namedtuple("Scores", "unit treatment outcome untreated treated propensi
 def doubly_robust(scores, target):
     unit, w, y, untreated, treated, e = scores
     sides = (np.column_stack(pair) for pair in ((w, 1 - w), (treated, untreated), (e, 1 - e)))
-    return arm_scores.Scores(unit, unit >= 0, y, *sides).average(target)
+    return (
+        arm_scores.Scores(unit, unit >= 0, y, np.empty((len(y), 0)), *sides).terms(target).average()
+    )
 
 
 def true_scores(seed, units=4000, periods=10):

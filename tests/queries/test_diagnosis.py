@@ -11,9 +11,8 @@ def diagnosed(simulation, estimator=None):
 
 def test_a_sound_fit_has_nothing_serious_and_says_so_in_numbers(linear_fit, linear):
     diagnosis = linear_fit.diagnose(linear.panel)
-    checks = (
-        "overlap balance confounding calibration outliers heterogeneity latent drift convergence"
-    )
+    checks = "overlap balance confounding placebo calibration outliers heterogeneity latent drift"
+    checks += " convergence"
     assert set(diagnosis.to_frame().index) == set(checks.split())
     assert not diagnosis.serious and "[serious]" not in repr(linear_fit)
     assert "200 units, 2,400 rows" in repr(linear_fit)
@@ -39,8 +38,9 @@ def test_imbalance_is_a_finding_however_few_the_rows(mixed_fit, linear):
     assert finding.numbers["after"] > 0.25 and finding.level == "note"
 
 
-def test_hidden_confounding_shows_in_the_fits_own_summary():
-    fit, diagnosis = diagnosed(cp.simulate.confounded())
+def test_hidden_confounding_that_is_left_in_shows_in_the_fits_own_summary():
+    estimator = cp.MixedEffects(members=2, confounding="none")
+    fit, diagnosis = diagnosed(cp.simulate.confounded(), estimator)
     assert diagnosis["confounding"].level == "serious"
     assert "[serious] confounding" in repr(fit)
 

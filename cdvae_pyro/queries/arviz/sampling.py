@@ -160,11 +160,14 @@ def _one_step_ahead(drawn: Drawn, rows: Tensor) -> Tensor:
 
     A draw of the last layer moves η directly, and also through what earlier rows then say about u.
     """
-    batch, direct = drawn.batch, drawn.decoded.departures()
+    batch, decoded = drawn.batch, drawn.decoded
+    if drawn.member.model.lasting is not None:  # No row may hear of later treatments.
+        decoded = drawn.member.model.decode(batch, {n: drawn.theta[n] for n in ("layer", "doubt")})
+    direct = decoded.departures()
     part, size = HeldOut(drawn.member, batch, drawn.units, rows), drawn.member.guide.noise_size
     still = torch.zeros(batch.shape[0], size(batch.shape[1]), len(direct[0]))
     moved = part.past.sample(still, direct) - part.past.sample(still, [0 * d for d in direct])
-    pairs = zip(direct, drawn.decoded.observed.linearised().sides, strict=True)
+    pairs = zip(direct, decoded.observed.linearised().sides, strict=True)
     moves = torch.stack([own + inner(side.loadings, moved) for own, side in pairs])
     pieces = moves.split(max(2 * CHUNK_ROWS // batch.shape.numel(), 1), 1)
     return torch.cat([part.log_density(list(piece)) for piece in pieces])

@@ -9,11 +9,12 @@ import pandas as pd
 from scipy.special import chdtrc, ndtr
 
 from cdvae_pyro.errors import PanelError
-from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Finding, Level
+from cdvae_pyro.queries.averages import gather
+from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Finding, Level, Run
 from cdvae_pyro.queries.diagnosis.measurements import Measurements, balanced_inputs
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.terms import Encoding, Records
-from cdvae_pyro.terms.contrasts import standard_contrasts
+from cdvae_pyro.terms.contrasts import Contrast, standard_contrasts
 
 #: The p-value below which a test is reported as a finding.
 SIGNIFICANCE = 0.005
@@ -30,7 +31,7 @@ def diagnose(
     rows: int,
     seed: int,
     history: pd.DataFrame,
-    stopped: str,
+    run: Run,
 ) -> Diagnosis:
     """Measure a sample of units with about this many rows, and put every check into words."""
     found, encoding = Measurements.take(posterior, records, rows, seed), records.encoding
@@ -48,13 +49,14 @@ def diagnose(
     verdicts = {
         "overlap": overlap,
         "balance": balanced,
-        "confounding": _confounding(found),
+        "confounding": _confounding(found, run, _adjustment(posterior, records, rows, contrasts)),
+        "placebo": _placebo(found),
         "calibration": _calibration(found),
         "outliers": _outliers(found),
         "heterogeneity": _heterogeneity(found, encoding),
         "latent": _latent(found),
         "drift": _drift(found, posterior.ensemble.model.latent.drifts),
-        "convergence": _convergence(history, stopped),
+        "convergence": _convergence(history, run.stopped),
     }
     findings = tuple(Finding(name, *verdict) for name, verdict in verdicts.items())
     table = pd.DataFrame({name: getattr(checked, name) for name in (*SPLIT, "pit")})
@@ -141,24 +143,70 @@ def _z(scores: np.ndarray) -> float:
     return float(scores.sum() / size) if size > 0 and len(scores) >= FEWEST_UNITS else 0.0
 
 
-def _confounding(found: Measurements) -> Verdict:
+def _adjustment(
+    posterior: Posterior, records: Records, rows: int, contrasts: list[Contrast]
+) -> tuple[str, float, float] | None:
+    """The average that lasting confounding has moved most: its name, that move, and its error."""
+    if posterior.confounding == "none":
+        return None
+    scores = gather(posterior, records, [c.sides for c in contrasts], records.sample(rows))[1]
+    moves, scale = [], records.encoding.outcome.scale
+    for contrast, own in zip(contrasts, scores, strict=True):
+        if not own.obstacle(contrast.names):
+            terms, name = own.terms("all"), f" of {contrast}" * (len(contrasts) > 1)
+            moves.append((name, scale * terms.adjustment, scale * terms.average().se))
+    return max(moves, key=lambda move: abs(move[1]) / max(move[2], 1e-300), default=None)
+
+
+def _confounding(found: Measurements, run: Run, move: tuple[str, float, float] | None) -> Verdict:
     z = [max(map(_z, scores), key=abs) for scores in found.confounding.T]
     # For each contrast two tests, of a unit's level and its response, with Bonferroni's correction.
     p = min(found.confounding[0].size * float(chdtrc(1, max(value**2 for value in z))), 1.0)
-    numbers = {"z_level": z[0], "z_response": z[1], "p": p}
-    if p < SIGNIFICANCE:
+    numbers = {"z_level": z[0], "z_response": z[1], "p": p, "moved": move[1] if move else 0.0}
+    level: Level = "ok"
+    text = "Results are not adjusted for lasting traits. "
+    if run.chance is not None and run.separable is not None:
+        numbers |= {"chance": run.chance, "separable": run.separable}
+        text = f"The chance that lasting traits drive treatment is {run.chance:.0%}. "
+        if run.separable < 0.5:
+            level = "note"
+            text = (
+                "These data cannot tell lasting confounding from an effect: records are too short "
+                "or too few, or treatment is hardly ever reversed. "
+            )
+    if move is not None:
+        name, moved, se = move
+        level = "note" if abs(moved) > se else level
+        text += f"Allowing for it moves the average effect{name} by {moved:+.3g} (se {se:.2g}). "
+    if p < SIGNIFICANCE and not (move and numbers.get("chance", 0) > 0.5):
         trait = "level" if abs(z[0]) > abs(z[1]) else "response to treatment"
-        text = (
+        remedy = 'add the covariates that the choice depends on, or try confounding="lasting"'
+        text += (
             f"Treatment anticipates what only later rows reveal about a unit's {trait} "
-            f"(p = {p:.1g}). Something unmeasured may drive both treatment and outcome. This "
-            "method does not remove that bias: add the covariates that the choice depends on."
+            f"(p = {p:.1g}). Something unmeasured may drive both treatment and outcome: {remedy}."
         )
         return "serious", text, numbers
-    text = (
-        f"Treatment does not anticipate what later rows reveal about a unit (p = {p:.2f}). The "
-        "test sees only lasting traits, so it cannot rule out hidden confounding."
+    return level, text + "Passing shocks can only be bounded, by a sensitivity analysis.", numbers
+
+
+def _placebo(found: Measurements) -> Verdict:
+    products, *squares = found.placebo.astype(np.float64).T
+    if not (sizes := np.sqrt(squares[0].sum(1) * squares[1].sum(1))).all():
+        return "ok", "Records are too short for a placebo check.", {}
+    worst = max(range(len(products)), key=lambda k: abs(_z(products[k])))
+    z, correlation = _z(products[worst]), float(products[worst].sum() / sizes[worst])
+    p = min(len(products) * float(chdtrc(1, z**2)), 1.0)
+    numbers, figures = (
+        {"z": z, "p": p, "correlation": correlation},
+        f"(correlation {correlation:.2f}, p = {p:.2g})",
     )
-    return "ok", text, numbers
+    if p >= SIGNIFICANCE:
+        return "ok", f"Treatment does not predict an earlier outcome {figures}.", numbers
+    text = (
+        f"Treatment predicts an outcome from before the lags that are adjusted for {figures}, "
+        "which it cannot have caused. The propensity misses some of the past; try more lags."
+    )
+    return "serious" if abs(correlation) > 0.1 else "note", text, numbers
 
 
 def _calibration(found: Measurements) -> Verdict:

@@ -21,7 +21,7 @@ class Finding:
     ----------
     name
         ``"overlap"``, ``"balance"``, ``"latent"``, ``"convergence"``, ``"calibration"``,
-        ``"outliers"``, ``"heterogeneity"``, ``"drift"`` or ``"confounding"``.
+        ``"outliers"``, ``"heterogeneity"``, ``"drift"``, ``"confounding"`` or ``"placebo"``.
     level
         ``"ok"``, ``"note"``, or ``"serious"`` if effects may be wrong.
     text
@@ -50,6 +50,10 @@ class Run:
     rows: int
     #: ``"converged"``, ``"step limit"`` or ``"interrupted"``.
     stopped: str
+    #: If lasting confounding was weighed: the chance that there is any, and from 0 to 1 how far
+    #: the design can tell it from an effect.
+    chance: float | None = None
+    separable: float | None = None
     #: The serious findings of a diagnosis on the training panel.
     serious: tuple[Finding, ...] = ()
 

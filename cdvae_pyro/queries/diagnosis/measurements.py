@@ -41,6 +41,8 @@ class Measurements:
     unit_spread: np.ndarray
     #: Σ_t (w_t − e_t) times what later rows teach about the baseline, and about the effect.
     confounding: np.ndarray  # (unit, contrast, 2)
+    #: Σ_t (w_t − e_t) times the surprise of the latest outcome that is no lag, and their squares.
+    placebo: np.ndarray  # (unit, contrast, 3)
     #: Σ_t of the effect that the past predicts for this unit, times the surprise if it is ignored.
     heterogeneity: np.ndarray
     #: Σ of products of nearby surprises that bear on the same direction of u.
@@ -84,6 +86,7 @@ class Measurements:
             learned = (whole - part.latent[0])[..., None, :]
             lessons = [contrast * (b * learned).sum(-1) for b in (off[..., None, :], effects)]
             found["confounding"].append(torch.stack(lessons, -1).sum(2)[0])
+            found["placebo"].append(_placebo(part, pit, contrast[0]))
             known = (part.latent[0] - prior_mean)[..., None, :]
             own = (contrast * (effects * known).sum(-1)).sum(-1)
             found["heterogeneity"].append((own * _surprise(part, -own)).sum(2)[0])
@@ -146,11 +149,21 @@ def _surprise(part: HeldOut, shift: Tensor) -> Tensor:
     return (part.batch.outcome - expected) / part.member.model.likelihood.link.error_size(expected)
 
 
+def _normal_scores(part: HeldOut, pit: Tensor) -> Tensor:
+    return torch.special.ndtri(pit.clamp(1e-3, 1 - 1e-3)) * part.batch.observed
+
+
+def _placebo(part: HeldOut, pit: Tensor, contrast: Tensor) -> Tensor:
+    back = 1 + len(part.member.model.encoding.inputs.positions(OutcomeLags))
+    earlier = _normal_scores(part, pit)[:, :-back, None]
+    pair = contrast[:, back:] * (earlier != 0), earlier * (contrast[:, back:] != 0)
+    return torch.stack([pair[0] * pair[1], pair[0] ** 2, pair[1] ** 2], -1).sum(1)
+
+
 def _echoes(part: HeldOut, pit: Tensor) -> Tensor:
     """With a static u, one-step surprises are uncorrelated. With drift, nearby ones agree."""
     loadings = part.loadings(part.decoded.observed)[0]
     direction = torch.nn.functional.normalize(loadings, dim=-1)
-    surprise = torch.special.ndtri(pit.clamp(1e-3, 1 - 1e-3)) * part.batch.observed
-    pull = direction * surprise[..., None]
+    pull = direction * _normal_scores(part, pit)[..., None]
     lags = range(1, DRIFT_LAGS + 1)
     return torch.stack([(pull[:, lag:] * pull[:, :-lag]).sum((1, 2)) for lag in lags]).sum(0)

@@ -1,0 +1,119 @@
+"""Weighing lasting confounding against the carry-over that could pass for it."""
+
+from itertools import product
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.random_effects import Solution
+from cdvae_pyro.inference.working_model import Summary, summarise
+from cdvae_pyro.models.lasting import Lasting
+from cdvae_pyro.terms import Records
+
+Confounding = Literal["auto", "none", "lasting"]
+#: Before any data, the chances that traits drive no treatment, only a unit's first, or all.
+CHANCES = {"auto": (0.6, 0.2, 0.2), "lasting": (0.0, 0.0, 1.0)}
+
+
+class Weighed(NamedTuple):
+    """One side's posterior over the weights of the surprises, under each of :data:`CHANCES`."""
+
+    log_evidence: Tensor
+    mean: Tensor
+    covariance: Tensor
+    #: How far the design can tell confounding from an effect, from 0 to 1.
+    separable: float
+
+
+def weigh(
+    ensemble: Ensemble, records: Records, setting: Confounding
+) -> tuple[Lasting | None, float, float]:
+    """The adjustment, unless it is too small to matter; its chance; and how separable it is."""
+    summaries = summarise(ensemble, records)
+    sides = [_weighed(summary, setting) for summary in summaries]
+    fits = sum((side.log_evidence for side in sides), torch.tensor(CHANCES[setting]).double().log())
+    covariances = [
+        torch.block_diag(*own) for own in zip(*(s.covariance for s in sides), strict=True)
+    ]
+    _, mean, covariance = _mixed(
+        fits, torch.cat([s.mean for s in sides], 1), torch.stack(covariances)
+    )
+    found = 1 - float(fits.softmax(0)[0]), max(side.separable for side in sides)
+    # Each weight in standard errors of an average effect.
+    scale = torch.cat([s.sizes.flatten().sqrt() / s.noise for s in summaries]) + 1e-6
+    sizes, axes = torch.linalg.eigh(scale[:, None] * covariance * scale)
+    if (scale * mean).square().sum() + sizes.sum() < 0.1**2:
+        return None, *found
+    kept = sizes.cumsum(0) > 0.01 * sizes.sum()
+    root = axes[:, kept] * sizes[kept].sqrt() / scale[:, None]
+    weights = torch.cat([mean[:, None], root], 1).unflatten(
+        0, (len(summaries), *summaries[0].sizes.shape)
+    )
+    lasting = Lasting(torch.stack([summary.memory for summary in summaries]), weights.float())
+    return lasting, *found
+
+
+def _weighed(summary: Summary, setting: Confounding) -> Weighed:
+    """Average over how long and how large carry-over is."""
+    (precision, natural), noise, ages = _tempered(summary.solution), summary.noise, summary.ages
+    trait, place = torch.meshgrid(*map(torch.arange, summary.sizes.shape), indexing="ij")
+    kind, trait = (3 * place // place.shape[1]).flatten(), trait.flatten()
+    # A trait's standard deviation goes with log odds of about 1.
+    slab = (summary.spread**2 + (0.2 * noise) ** 2).sqrt()[trait] * (kind < 2)
+    own, size = noise * ((kind == 2) & (trait == 0)), len(slab)
+
+    def posterior(carried: Tensor, driven: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The log evidence; the weights' mean and covariance; that mean's sampling variance."""
+        root = torch.cat([noise * carried, driven + own]).double()
+        inner = torch.linalg.inv(root[:, None] * precision * root + torch.eye(len(root)))
+        covariance = root[:, None] * inner * root
+        mean, last = covariance @ natural, covariance[-size:]
+        found = mean[-size:], last[:, -size:], last @ precision @ last.T
+        return (mean @ natural + inner.logdet()) / 2, *found
+
+    at_stake = summary.sizes.flatten() * (kind < 2)
+    left = posterior(10 * (ages >= 0), slab)[2].diagonal()
+    separable = float(1 - (at_stake @ left) / (at_stake @ slab**2).clamp(min=1e-30))
+    # Until a treatment has been reversed, only the model's form would tell the two apart.
+    separable = min(separable, 10 * summary.reversed)
+    trust = 1.0 if setting == "lasting" else min(max(4 * separable - 1.5, 0), 1)
+
+    ends = sorted({min(end, int(ages.max())) for end in (1, 2, 4, 7, 13, 24)})
+    fading = [scale * ((ages > 0) & (ages <= end)) for end in ends for scale in (0.03, 0.3)]
+    carry = [(0 * ages, 0.3), *((each, 0.7 / len(fading)) for each in fading)]
+    longer = (0 * ages, 0.8), (0.5 * (ages == 0), 0.2), (0.5 * (ages < 0), 0.001)
+    prior = torch.tensor([p * q for (_, p), (_, q) in product(carry, longer)]).log()
+    found = []
+    for driven in (0 * slab, slab * (kind == 1), slab):
+        each = (posterior(short + long, driven) for (short, _), (long, _) in product(carry, longer))
+        fits, means, whole, sampling = map(torch.stack, zip(*each, strict=True))
+        # Unless it is asked for, what the data leave open of the prior is no claim of the fit's.
+        fit, mean, covariance = _mixed(
+            fits + prior, means, whole if setting == "lasting" else sampling
+        )
+        # Without confounding, a first row that stands out has an effect of its own.
+        share = trust * driven.any()
+        found.append((fit, share * mean, share * covariance))
+    return Weighed(*map(torch.stack, zip(*found, strict=True)), separable)  # type: ignore[call-arg, arg-type]
+
+
+def _mixed(fits: Tensor, means: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log of the total weight, the mean and the covariance of a mixture."""
+    apart = means - (mean := (shares := fits.softmax(0)) @ means)
+    return (
+        fits.logsumexp(0),
+        mean,
+        torch.tensordot(shares, covariances, 1) + (shares * apart.T) @ apart,
+    )
+
+
+def _tempered(found: Solution) -> tuple[Tensor, Tensor]:
+    """The likelihood, widened in each direction in which units vary more than the model expects."""
+    sizes, axes = torch.linalg.eigh(found.precision)
+    kept = sizes > 1e-7 * sizes[-1].clamp(min=1)
+    wide, narrow = axes[:, kept] * sizes[kept].sqrt(), axes[:, kept] / sizes[kept].sqrt()
+    excess, turn = torch.linalg.eigh(narrow.T @ found.scatter @ narrow)
+    shrunk = wide @ (turn / excess.clamp(min=1)) @ turn.T
+    return shrunk @ wide.T, shrunk @ narrow.T @ found.natural

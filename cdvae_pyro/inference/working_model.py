@@ -1,0 +1,188 @@
+"""The linear mixed model by which lasting confounding is judged.
+
+A flexible network can mimic such confounding with ever longer carry-over, so it is no judge of it.
+This model takes from the networks only what does not follow earlier treatments, and their working
+outcomes. Its random effects are the traits, and the first row has one of its own.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from cdvae_pyro.guides.evidence import EvidenceBelief, EvidenceGuide
+from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.random_effects import Rows, Solution, solve
+from cdvae_pyro.models.cdvae import Model
+from cdvae_pyro.models.decoder import Arm
+from cdvae_pyro.models.lasting import surprises
+from cdvae_pyro.models.treatment_law import TreatmentLaw
+from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
+from cdvae_pyro.terms import terms as t
+
+#: Carry-over always reaches this far: an effect that passes at once must undo the outcome's lags.
+NEAR = 2
+
+
+class Summary(NamedTuple):
+    """What one side's outcomes say of carry-over, and then of the weights of the surprises."""
+
+    solution: Solution
+    #: For each column of carry-over: how many rows back it is, 0 for the length of the current
+    #: course, and −1 for all treatment so far.
+    ages: Tensor
+    #: For each trait: how many outcomes halve its variance, and its standard deviation.
+    memory: Tensor
+    spread: Tensor
+    noise: float
+    #: The sum of squares of each weight's surprises.
+    sizes: Tensor
+    #: The share of those that a row under another treatment follows, after :data:`NEAR` others.
+    reversed: float
+
+
+class _Chunk(NamedTuple):
+    units: Tensor
+    batch: Batch
+    law: TreatmentLaw
+    #: What multiplies each trait.
+    contrasts: Tensor
+    #: For each side: one over the noise, the columns that are not judged, and the working outcome.
+    sides: list[tuple[Tensor, Tensor, Tensor]]
+
+
+@torch.no_grad()
+def summarise(ensemble: Ensemble, records: Records) -> list[Summary]:
+    """Fit each side to a sample of units, each as the member that held it out sees it."""
+    sample, views = records.sample(), ensemble.views()
+    folds = ensemble.folds(records.panel)[sample] % len(views)
+    chunks = [
+        _chunk(view.model, records.batch(units), torch.from_numpy(units))
+        for member, view in enumerate(views)
+        for units in records.chunks(CHUNK_ROWS, sample[folds == member])
+    ]
+    return [_summary(chunks, side, records) for side in range(len(ensemble.model.decoder.sides))]
+
+
+def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
+    inputs, kind, lengths = (
+        records.encoding.inputs,
+        records.encoding.treatment,
+        records.panel.lengths,
+    )
+    reach, mains = max((lengths**2).sum() / lengths.sum() / 2, 2), len(kind.mains)
+    ages = {
+        i: 1 + inputs.sources[i][1] // len(kind.coded) for i in inputs.positions(t.TreatmentLags)
+    }
+    ages = {i: age for i, age in ages.items() if age < reach or age <= NEAR}
+
+    def rows(memory: Tensor | None) -> Rows:
+        found = []
+        for units, batch, law, contrasts, sides in chunks:
+            code = batch.previous_treatment[..., :mains]
+            ever = (code + 1).where(code != 0, 0).cumsum(1) / 2
+            course = ever - ever.where(code < 0, 0).cummax(1).values
+            carried = torch.cat([batch.read(tuple(ages)), course / reach, ever / reach], -1)
+            judged = [_products(contrasts, carried)]
+            if memory is not None:
+                told = surprises(law, batch, memory, "now")[0]
+                judged.append((contrasts[..., None] * told).flatten(-2))
+            (weight, columns, outcome), first = sides[side], batch.first[..., None]
+            fixed, kept = torch.cat([columns, *judged, outcome[..., None]], -1), weight > 0
+            both = fixed, torch.cat([contrasts * ~first, first], -1)
+            unit = units[:, None].expand_as(kept)[kept]
+            found.append((unit, *(x[kept] * weight[kept, None] for x in both)))
+        return Rows(*map(torch.cat, zip(*found, strict=True)))
+
+    random, traits = (plain := rows(None)).random.double(), 1 + len(kind.groups)
+    information = (random.square().sum(0) + 1e-6) / (random != 0).sum(0).clamp(min=1)
+    start = (0.5 / information.sqrt()).diag()
+    start[-1, 0] = start[-1, -1]
+    pilot = solve(plain, 0, start).root
+    # A treatment whose log odds follow a trait one for one adds a quarter to its precision.
+    memory = (1 / (information * pilot.square().sum(1) + 1 / 4))[:traits].float()
+    every = torch.tensor([*ages.values(), *[0] * mains, *[-1] * mains]).repeat(traits)
+    found = solve(rows(memory), len(every) + 3 * traits * mains, pilot.lerp(start, 0.2))
+    steps = (surprises(law, batch, memory, "now")[0] for _, batch, law, *_ in chunks)
+    sizes = torch.stack([x.diff(dim=1, prepend=0 * x[:, :1]).square().sum((0, 1)) for x in steps])
+    spread = (found.root.square().sum(1)[:traits] * found.noise).sqrt()
+    noise = float(found.noise / information[0]) ** 0.5
+    return Summary(found, every, memory, spread, noise, sizes.sum(0).double(), _reversed(chunks))
+
+
+def _reversed(chunks: list[_Chunk]) -> float:
+    totals = torch.zeros(2)
+    for _, batch, law, *_ in chunks:
+        w, seen = law.kind.split(batch.treatment), batch.observed[..., None]
+        other = torch.zeros_like(w, dtype=torch.bool)
+        for values in (w, -w):
+            later = values.where(seen, -torch.inf).flip(1).cummax(1).values.flip(1)
+            other[:, : -NEAR - 1] |= later[:, NEAR + 1 :] > values[:, : -NEAR - 1]
+        sizes = (law.score(batch.treatment)[0] * seen).square().sum(-1)
+        totals += torch.stack([sizes[other.any(-1)].sum(), sizes.sum()])
+    return float(totals[0] / totals[1].clamp(min=1e-9))
+
+
+def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
+    inputs, kind, law = model.encoding.inputs, model.encoding.treatment, model.propensity(batch)
+    decoded, mains = model.decode(batch, law=law), len(kind.mains)
+    belief = EvidenceGuide(model).belief(batch, decoded.observed, "past")
+    centred = decoded.received - torch.tensor(kind.centre)
+    contrasts = [torch.ones(batch.shape), *(centred[..., group].sum(-1) for group in kind.groups)]
+
+    # What the networks make of the covariates and the latest outcome alone.
+    lag, record = (
+        inputs.positions(t.OutcomeLags, column=0),
+        (t.TreatmentLags, t.RecordSoFar, t.Sizes),
+    )
+    blank = [i for i in inputs.positions(t.OutcomeLags, t.Start, t.Timing, *record) if i not in lag]
+    bare = replace(
+        batch,
+        inputs=batch.inputs.index_fill(-1, torch.tensor(blank, dtype=torch.long), 0),
+        previous_treatment=0 * batch.previous_treatment,
+    )
+    expected = (bare_law := model.propensity(bare)).basis_mean[0, ..., :mains]
+    shared = [
+        batch.read(inputs.other_than(*record)).clamp(-8, 8),
+        (batch.inputs[..., lag, None] - torch.tensor([-1.0, 0, 1])).abs().flatten(-2),
+        one_hot(batch.period, model.encoding.calendar.periods + 1),
+        centred,
+        expected,
+        expected * batch.first[..., None],
+    ]
+    modifiers = [batch.read(sorted(lag + inputs.positions(t.Trend))), expected]
+    sides = []
+    for k, (side, own) in enumerate(
+        zip(decoded.sides, model.decode(bare, law=bare_law).sides, strict=True)
+    ):
+        precision, outcome = _working(model, batch, side.observed, belief, k)
+        baseline, *effects = (part[0, ..., :1] for part in own.parts[: 1 + mains])
+        products = _products(torch.stack(contrasts[1:], -1), torch.cat([*modifiers, *effects], -1))
+        known = model.likelihood.link.offset(batch.extra)
+        columns = torch.cat([*shared, baseline - known[..., None], products], -1)
+        sides.append((precision.sqrt(), columns, outcome - known))
+    return _Chunk(units, batch, law, torch.stack(contrasts, -1), sides)
+
+
+def _working(
+    model: Model, batch: Batch, arm: Arm, belief: EvidenceBelief, side: int
+) -> tuple[Tensor, Tensor]:
+    """Each row's precision, and its outcome on the scale of η, within four errors of its guess."""
+    own = slice(side, None, len(model.decoder.sides))
+    precision, shift, spread = (
+        x[:, own, 0] for x in (belief.precision, belief.shift, belief.filter.spread)
+    )
+    guess = (arm.loadings * belief.mean()).sum(-1)[0]
+    slope, centre = shift - precision * guess, arm.offset[0] + guess
+    if not model.likelihood.link.compression:
+        # Under heavy tails a message's precision follows its outcome, which would bias a line.
+        precision = (-2 * arm.predictors.get("log_scale", 0 * arm.offset)[0]).exp() * batch.observed
+        slope = precision * (batch.outcome - centre)
+    largest = 4 * (precision * (1 + precision * spread)).sqrt()
+    return precision, centre + slope.clamp(-largest, largest) / precision.clamp(min=1e-12)
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    return (left[..., None] * right[..., None, :]).flatten(-2)

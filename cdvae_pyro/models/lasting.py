@@ -1,0 +1,85 @@
+"""What a unit's treatments tell about its lasting traits.
+
+If a trait drives treatment, a row that is treated against the odds raises the trait's expectation,
+and by less the more earlier rows have revealed. This is the joint model, in which the treatment
+loads on u, taken one row at a time: p(w_t | past) p(u | past, w_t) in place of
+p(u | past) p(w_t | past, u).
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cdvae_pyro.models.decoder import Decoded
+from cdvae_pyro.models.treatment_law import TreatmentLaw
+from cdvae_pyro.terms import Batch
+from cdvae_pyro.terms.treatment import Treatment
+
+#: Whose treatments are heard: the earlier rows', those and the row's own, or the whole record's.
+Heard = Literal["past", "now", "all"]
+
+
+def surprises(law: TreatmentLaw, batch: Batch, memory: Tensor, heard: Heard) -> Tensor:
+    """Sums of treatments less their propensities, ``(member, unit, time, trait, 3 * main)``.
+
+    A row counts half once as many outcomes are known as a trait's ``memory``. The first row's
+    treatment also follows a past that the panel lacks, so it has columns of its own: after the
+    later rows' come the first row's for good, and then the first row's for that row alone.
+    """
+    errors = law.score(batch.treatment) * batch.assigned[..., None]
+    seen = (batch.recorded.cumsum(-1) - batch.recorded.long())[..., None, None]
+    errors = errors[..., None, :] / (1 + seen / memory.to(errors)[:, None])
+    steps = torch.cat([errors * (seen > 0), errors * (seen == 0)], -1)
+    if heard == "all":
+        sums = steps.sum(2, keepdim=True).expand_as(steps)
+    else:
+        sums = steps.cumsum(2)
+        sums = sums if heard == "now" else pad(sums[:, :, :-1], (0, 0, 0, 0, 1, 0))
+    return torch.cat([sums, errors * ((seen == 0) & (heard == "now"))], -1)
+
+
+@dataclass(frozen=True)
+class Lasting:
+    """How far those surprises move a unit's traits: its level, and its response to each treatment.
+
+    Traits are on the scale of η, on each side of the decoder.
+    """
+
+    memory: Tensor  # (side, trait)
+    #: The posterior mean, and then a root of the covariance.
+    weights: Tensor  # (side, trait, 3 * main, 1 + direction)
+
+    def traits(self, law: TreatmentLaw, batch: Batch, heard: Heard) -> Tensor:
+        """What treatments add to them, ``(member, unit, time, side, trait, 1 + direction)``."""
+        sides = [
+            torch.einsum("...jc,jcd->...jd", x := surprises(law, batch, memory, heard), own.to(x))
+            for memory, own in zip(self.memory, self.weights, strict=True)
+        ]
+        return torch.stack(sides, -3)
+
+
+def shifts(decoded: Decoded, kind: Treatment, traits: Tensor) -> Tensor:
+    """What the first side's traits add to each part, ``(part, member, unit, time, column)``."""
+    into = traits.new_zeros(len(decoded.parts), 1 + len(kind.groups))
+    into[0, 0] = 1
+    for trait, group in enumerate(kind.groups, 1):
+        into[0, trait] = sum(decoded.centre[k] - kind.centre[k] for k in group)
+        for terms in [group] if group in decoded.effects else [(k,) for k in group]:
+            into[1 + decoded.effects.index(terms), trait] = 1
+    return torch.einsum("pj,...jd->p...d", into, traits[..., 0, :, :])
+
+
+def moved(decoded: Decoded, kind: Treatment, traits: Tensor, doubt: Tensor | None) -> Decoded:
+    """The same rows with these traits in place of any others, and any draws of their error.
+
+    ``doubt`` is standard normal, ``(draw, direction)``.
+    """
+    hurdle = decoded.hurdle and moved(decoded.hurdle, kind, traits[..., 1:, :, :], doubt)
+    found, unmoved = shifts(decoded, kind, traits), decoded.unmoved or decoded.parts
+    pairs = zip(unmoved, found[..., :1], strict=True)
+    parts = tuple(part + pad(shift, (0, part.shape[-1] - 1)) for part, shift in pairs)
+    moves = None if doubt is None else (found[:, 0, ..., 1:] @ doubt.T).movedim(-1, 1)
+    return replace(decoded, parts=parts, unmoved=unmoved, moves=moves, hurdle=hurdle)

@@ -1,0 +1,39 @@
+"""How far a hidden confounder could move an average effect."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from cdvae_pyro import canvas
+from cdvae_pyro.errors import SettingError
+from cdvae_pyro.queries.sensitivity import Sensitivity
+
+
+def sensitivity(found: Sensitivity, *, ax: Axes | None = None) -> Axes:
+    """Contours of the bound that is nearer to 0, with the robustness value and any benchmarks.
+
+    Parameters
+    ----------
+    found : Sensitivity
+        What :meth:`Fit.sensitivity` returns.
+    """
+    if not isinstance(found, Sensitivity):
+        raise SettingError("Pass the result of fit.sensitivity(panel).")
+    ax, value, marks = canvas.one(ax), found.robustness_value, found.benchmarks
+    largest = marks[["cf_y", "cf_d"]].to_numpy(float).max(initial=0.01)
+    shares = np.linspace(0, min(max(2 * value, 1.2 * largest), 0.99), 101)
+    bias = found.scale * found.strength(shares[:, None], shares)
+    bound = found.estimate - np.copysign(bias, found.estimate)
+    lines = ax.contour(shares, shares, bound, 8, colors=canvas.GREY, linewidths=0.8)
+    ax.clabel(lines, fontsize="small")
+    ax.contour(shares, shares, bound, [0], colors=canvas.VERMILION, linewidths=2)
+    (dot,) = ax.plot(value, value, "o", color=canvas.VERMILION)
+    entries: canvas.Entries = [(dot, f"robustness value, {value:.1%}")]
+    if len(marks):
+        (points,) = ax.plot(marks["cf_d"], marks["cf_y"], "D", color=canvas.BLUE, clip_on=False)
+        entries.append((points, "as strong as a covariate"))
+    for name, x, y in marks[["cf_d", "cf_y"]].itertuples():
+        ax.annotate(name, (x, y), (5, 5), textcoords="offset points", parse_math=False)
+    canvas.legend(ax, entries)
+    names = "share of the treatment's weights (cf_d)", "share of the outcome's residual (cf_y)"
+    canvas.label(ax, *names, f"The {found.name} at worst, by what a hidden confounder explains")
+    return ax
