@@ -69,7 +69,7 @@ def cost(name: str, seed: int) -> dict[str, float]:
 
 
 VARIANTS = "level gain both feedback responsive level_skewed level_nonlinear level_count"
-PLAIN = "ignorable mixed_linear confounded exponential tangled wagepan_varied prison_constant"
+PLAIN = "ignorable mixed_linear confounded tangled wagepan_varied"
 STUDIES = {"removal": (removal, VARIANTS.split(), 50), "cost": (cost, PLAIN.split(), 5)}
 
 

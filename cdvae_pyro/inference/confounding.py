@@ -44,8 +44,10 @@ def weigh(
     # Each weight in standard errors of an average effect.
     scale = torch.cat([s.sizes.flatten().sqrt() / s.noise for s in summaries]) + 1e-6
     sizes, axes = torch.linalg.eigh(scale[:, None] * covariance * scale)
-    if (scale * mean).square().sum() + sizes.sum() < 0.1**2:
+    # An adjustment that is far within one of those fades to nothing, and so costs queries no time.
+    if (share := 1 - 0.3**2 / ((scale * mean).square().sum() + sizes.sum() + 1e-30)) <= 0:
         return None, *found
+    mean, sizes = share * mean, share * sizes
     kept = sizes.cumsum(0) > 0.01 * sizes.sum()
     root = axes[:, kept] * sizes[kept].sqrt() / scale[:, None]
     weights = torch.cat([mean[:, None], root], 1).unflatten(
@@ -76,8 +78,8 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     at_stake = summary.sizes.flatten() * (kind < 2)
     left = posterior(10 * (ages >= 0), slab)[2].diagonal()
     separable = float(1 - (at_stake @ left) / (at_stake @ slab**2).clamp(min=1e-30))
-    # Until a treatment has been reversed, only the model's form would tell the two apart.
-    separable = min(separable, 10 * summary.reversed)
+    # Unless another treatment follows, only the model's form would tell the two apart.
+    separable = min(separable, 10 * summary.changing)
     trust = 1.0 if setting == "lasting" else min(max(4 * separable - 1.5, 0), 1)
 
     ends = sorted({min(end, int(ages.max())) for end in (1, 2, 4, 7, 13, 24)})

@@ -40,7 +40,7 @@ class Summary(NamedTuple):
     #: The sum of squares of each weight's surprises.
     sizes: Tensor
     #: The share of those that a row under another treatment follows, after :data:`NEAR` others.
-    reversed: float
+    changing: float
 
 
 class _Chunk(NamedTuple):
@@ -109,10 +109,10 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
     sizes = torch.stack([x.diff(dim=1, prepend=0 * x[:, :1]).square().sum((0, 1)) for x in steps])
     spread = (found.root.square().sum(1)[:traits] * found.noise).sqrt()
     noise = float(found.noise / information[0]) ** 0.5
-    return Summary(found, every, memory, spread, noise, sizes.sum(0).double(), _reversed(chunks))
+    return Summary(found, every, memory, spread, noise, sizes.sum(0).double(), _changing(chunks))
 
 
-def _reversed(chunks: list[_Chunk]) -> float:
+def _changing(chunks: list[_Chunk]) -> float:
     totals = torch.zeros(2)
     for _, batch, law, *_ in chunks:
         w, seen = law.kind.split(batch.treatment), batch.observed[..., None]

@@ -172,7 +172,7 @@ def _confounding(found: Measurements, run: Run, move: tuple[str, float, float] |
             level = "note"
             text = (
                 "These data cannot tell lasting confounding from an effect: records are too short "
-                "or too few, or treatment is hardly ever reversed. "
+                "or too few, or treatment hardly ever changes. "
             )
     if move is not None:
         name, moved, se = move
