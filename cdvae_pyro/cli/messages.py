@@ -6,7 +6,7 @@ from typing import Any
 
 from cdvae_pyro.errors import CdvaeError
 
-_KEYWORDS = "treated|exposure|sheet|decimal|encoding|likelihood|device|confounding"
+_KEYWORDS = "treated|exposure|sheet|decimal|encoding|likelihood|device"
 #: The library's advice names keywords, and the command's must name options.
 _REWORDINGS: tuple[tuple[str, Any], ...] = (
     (r"dayfirst=True or False( to read_panel[^,]*)?", "--dayfirst or --no-dayfirst"),
@@ -21,6 +21,7 @@ _REWORDINGS: tuple[tuple[str, Any], ...] = (
     (rf"(?<!\S)({_KEYWORDS})=(?=['\"\w])", r"--\1 "),
     (rf"(?<!\S)({_KEYWORDS})=", r"--\1"),
     (r"fit.diagnose\(panel\)", "The report's diagnosis"),
+    (r'try confounding="lasting"', "try --confounding lasting"),
     (r'CDVAE\(latent="drifting"\)', "--latent drifting"),
 )
 

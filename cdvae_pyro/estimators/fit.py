@@ -441,9 +441,9 @@ class Fit:
             f"  {run.units:,} units, {run.rows:,} rows; {self.model.members} members, {method}",
         ]
         if self.model.lasting is not None:
-            lines[1] += (
-                f", and for lasting traits, which drive treatment with chance {run.chance:.0%}"
-            )
+            lines[1] += ", and for lasting traits"
+            if self.estimator.confounding == "auto":
+                lines[1] += f" (which drive treatment with chance {run.chance:.0%})"
         return "\n".join([*lines, *map(str, run.serious)])
 
     def _setting(self, treatment: Any) -> Setting:

@@ -1,10 +1,9 @@
 """Measuring a hidden confounder against covariates, by fitting again without each."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
+from pandas.api.types import is_list_like
 
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.columns import listed
@@ -18,14 +17,14 @@ from cdvae_pyro.terms.contrasts import Contrast
 def sensitivity(
     fit: Any,
     panel: Panel,
-    names: Sequence[str] | str,
+    names: Any,
     contrast: Contrast,
     target: Target,
     prob: float,
 ) -> Sensitivity:
     """A :class:`Fit`'s sensitivity. Every fit is judged on the rows that this one supports."""
     columns, outcome = fit.encoding.columns, fit.encoding.outcome
-    names = np.ravel(names).tolist()
+    names = [] if names is None else list(names) if is_list_like(names) else [names]
     if unknown := [name for name in names if name not in columns.covariates]:
         raise SettingError(
             f"benchmark names {listed(unknown)}, but the covariates are "

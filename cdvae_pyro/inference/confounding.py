@@ -1,5 +1,6 @@
 """Weighing lasting confounding against the carry-over that could pass for it."""
 
+import math
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -85,7 +86,10 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     ends = sorted({min(end, int(ages.max())) for end in (1, 2, 4, 7, 13, 24)})
     fading = [scale * ((ages > 0) & (ages <= end)) for end in ends for scale in (0.03, 0.3)]
     carry = [(0 * ages, 0.3), *((each, 0.7 / len(fading)) for each in fading)]
-    longer = (0 * ages, 0.8), (0.5 * (ages == 0), 0.2), (0.5 * (ages < 0), 0.001)
+    # An effect that never fades leaves nearly the trace that a trait does. But a trait also gives
+    # its unit a habit of treatment, which would be a coincidence beside such an effect.
+    endless = 0.02 * math.exp(-min(max(summary.habit, 0), 20))
+    longer = (0 * ages, 0.75), (0.5 * (ages == 0), 0.2), (0.5 * (ages < 0), endless)
     prior = torch.tensor([p * q for (_, p), (_, q) in product(carry, longer)]).log()
     found = []
     for driven in (0 * slab, slab * (kind == 1), slab):

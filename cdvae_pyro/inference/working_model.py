@@ -2,7 +2,8 @@
 
 A flexible network can mimic such confounding with ever longer carry-over, so it is no judge of it.
 This model takes from the networks only what does not follow earlier treatments, and their working
-outcomes. Its random effects are the traits, and the first row has one of its own.
+outcomes. Its random effects are the traits, a trend, and one for the first row. Without the trend,
+units that drift apart would seem more persistent than they are, and surprises would make up for it.
 """
 
 from dataclasses import replace
@@ -19,7 +20,7 @@ from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.decoder import Arm
 from cdvae_pyro.models.lasting import surprises
 from cdvae_pyro.models.treatment_law import TreatmentLaw
-from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
+from cdvae_pyro.terms import CHUNK_ROWS, Batch, Encoding, Records
 from cdvae_pyro.terms import terms as t
 
 #: Carry-over always reaches this far: an effect that passes at once must undo the outcome's lags.
@@ -41,12 +42,15 @@ class Summary(NamedTuple):
     sizes: Tensor
     #: The share of those that a row under another treatment follows, after :data:`NEAR` others.
     changing: float
+    #: What treatments further back than that add to the held-out log likelihood of treatments.
+    habit: float
 
 
 class _Chunk(NamedTuple):
     units: Tensor
     batch: Batch
     law: TreatmentLaw
+    habit: float
     #: What multiplies each trait.
     contrasts: Tensor
     #: For each side: one over the noise, the columns that are not judged, and the working outcome.
@@ -67,20 +71,13 @@ def summarise(ensemble: Ensemble, records: Records) -> list[Summary]:
 
 
 def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
-    inputs, kind, lengths = (
-        records.encoding.inputs,
-        records.encoding.treatment,
-        records.panel.lengths,
-    )
-    reach, mains = max((lengths**2).sum() / lengths.sum() / 2, 2), len(kind.mains)
-    ages = {
-        i: 1 + inputs.sources[i][1] // len(kind.coded) for i in inputs.positions(t.TreatmentLags)
-    }
-    ages = {i: age for i, age in ages.items() if age < reach or age <= NEAR}
+    kind, lengths = records.encoding.treatment, records.panel.lengths
+    reach, mains = max((lengths**2).sum() / lengths.sum() / 2, NEAR + 1), len(kind.mains)
+    ages = {i: age for i, age in _ages(records.encoding).items() if age < reach}
 
     def rows(memory: Tensor | None) -> Rows:
         found = []
-        for units, batch, law, contrasts, sides in chunks:
+        for units, batch, law, _, contrasts, sides in chunks:
             code = batch.previous_treatment[..., :mains]
             ever = (code + 1).where(code != 0, 0).cumsum(1) / 2
             course = ever - ever.where(code < 0, 0).cummax(1).values
@@ -91,7 +88,10 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
                 judged.append((contrasts[..., None] * told).flatten(-2))
             (weight, columns, outcome), first = sides[side], batch.first[..., None]
             fixed, kept = torch.cat([columns, *judged, outcome[..., None]], -1), weight > 0
-            both = fixed, torch.cat([contrasts * ~first, first], -1)
+            both = (
+                fixed,
+                torch.cat([contrasts * ~first, batch.trend[..., None] * ~first, first], -1),
+            )
             unit = units[:, None].expand_as(kept)[kept]
             found.append((unit, *(x[kept] * weight[kept, None] for x in both)))
         return Rows(*map(torch.cat, zip(*found, strict=True)))
@@ -100,6 +100,7 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
     information = (random.square().sum(0) + 1e-6) / (random != 0).sum(0).clamp(min=1)
     start = (0.5 / information.sqrt()).diag()
     start[-1, 0] = start[-1, -1]
+    start[-2] /= 3
     pilot = solve(plain, 0, start).root
     # A treatment whose log odds follow a trait one for one adds a quarter to its precision.
     memory = (1 / (information * pilot.square().sum(1) + 1 / 4))[:traits].float()
@@ -109,7 +110,8 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
     sizes = torch.stack([x.diff(dim=1, prepend=0 * x[:, :1]).square().sum((0, 1)) for x in steps])
     spread = (found.root.square().sum(1)[:traits] * found.noise).sqrt()
     noise = float(found.noise / information[0]) ** 0.5
-    return Summary(found, every, memory, spread, noise, sizes.sum(0).double(), _changing(chunks))
+    design = sizes.sum(0).double(), _changing(chunks), sum(chunk.habit for chunk in chunks)
+    return Summary(found, every, memory, spread, noise, *design)
 
 
 def _changing(chunks: list[_Chunk]) -> float:
@@ -133,16 +135,10 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
     contrasts = [torch.ones(batch.shape), *(centred[..., group].sum(-1) for group in kind.groups)]
 
     # What the networks make of the covariates and the latest outcome alone.
-    lag, record = (
-        inputs.positions(t.OutcomeLags, column=0),
-        (t.TreatmentLags, t.RecordSoFar, t.Sizes),
-    )
+    lag = inputs.positions(t.OutcomeLags, column=0)
+    record = t.TreatmentLags, t.RecordSoFar, t.Sizes
     blank = [i for i in inputs.positions(t.OutcomeLags, t.Start, t.Timing, *record) if i not in lag]
-    bare = replace(
-        batch,
-        inputs=batch.inputs.index_fill(-1, torch.tensor(blank, dtype=torch.long), 0),
-        previous_treatment=0 * batch.previous_treatment,
-    )
+    bare = replace(_without(batch, blank), previous_treatment=0 * batch.previous_treatment)
     expected = (bare_law := model.propensity(bare)).basis_mean[0, ..., :mains]
     shared = [
         batch.read(inputs.other_than(*record)).clamp(-8, 8),
@@ -162,8 +158,27 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
         products = _products(torch.stack(contrasts[1:], -1), torch.cat([*modifiers, *effects], -1))
         known = model.likelihood.link.offset(batch.extra)
         columns = torch.cat([*shared, baseline - known[..., None], products], -1)
+        # The networks may take part of u for a first row's noise, which its own effect adds back.
+        first, later = (
+            precision[(precision > 0) & rows].mean() for rows in (batch.first, ~batch.first)
+        )
+        precision = precision * (later / first).nan_to_num(1).clamp(min=1) ** batch.first
         sides.append((precision.sqrt(), columns, outcome - known))
-    return _Chunk(units, batch, law, torch.stack(contrasts, -1), sides)
+    far = [i for i, age in _ages(model.encoding).items() if age > NEAR]
+    far += [i for k in range(len(kind.coded)) for i in inputs.positions(t.RecordSoFar, column=k)]
+    both = (x.log_prob(batch.treatment)[0] for x in (law, model.propensity(_without(batch, far))))
+    habit = float(torch.sub(*both)[batch.assigned].sum())
+    return _Chunk(units, batch, law, habit, torch.stack(contrasts, -1), sides)
+
+
+def _ages(encoding: Encoding) -> dict[int, int]:
+    """How many rows back each earlier treatment among the inputs is, by its position."""
+    inputs, codes = encoding.inputs, len(encoding.treatment.coded)
+    return {i: 1 + inputs.sources[i][1] // codes for i in inputs.positions(t.TreatmentLags)}
+
+
+def _without(batch: Batch, inputs: list[int]) -> Batch:
+    return replace(batch, inputs=batch.inputs.index_fill(-1, torch.tensor(inputs).long(), 0))
 
 
 def _working(

@@ -2,6 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from cdvae_pyro import canvas
 from cdvae_pyro.errors import SettingError
@@ -23,7 +24,12 @@ def sensitivity(found: Sensitivity, *, ax: Axes | None = None) -> Axes:
     shares = np.linspace(0, min(max(2 * value, 1.2 * largest), 0.99), 101)
     bias = found.scale * found.strength(shares[:, None], shares)
     bound = found.estimate - np.copysign(bias, found.estimate)
-    lines = ax.contour(shares, shares, bound, 8, colors=canvas.GREY, linewidths=0.8)
+    levels = [
+        x
+        for x in MaxNLocator(8).tick_values(bound.min(), bound.max())
+        if abs(x) > 1e-9 * found.scale
+    ]
+    lines = ax.contour(shares, shares, bound, levels, colors=canvas.GREY, linewidths=0.8)
     ax.clabel(lines, fontsize="small")
     ax.contour(shares, shares, bound, [0], colors=canvas.VERMILION, linewidths=2)
     (dot,) = ax.plot(value, value, "o", color=canvas.VERMILION)

@@ -104,6 +104,17 @@ def test_without_it_next_to_nothing_moves_even_if_effects_never_fade(lingering, 
     assert fit.run.chance < 0.2 and abs(fit.average_effect(panel).attrs["adjustment"]["all"]) < 0.01
 
 
+def test_units_that_drift_apart_are_not_taken_for_confounded(long_frame, as_panel):
+    rng = np.random.default_rng(0)
+    (level, slope), (w, y) = rng.normal(size=(2, 600)), np.zeros((2, 600, 12))
+    for t in range(12):
+        w[:, t] = rng.logistic(0.4 * y[:, t - 1]) > 0
+        y[:, t] = rng.normal(level + 0.15 * slope * t + w[:, t])
+    panel = as_panel(long_frame(treatment=w, outcome=y))
+    table = cp.MixedEffects(members=2).fit(panel).average_effect(panel)
+    assert abs(table.attrs["adjustment"]["all"]) < table.se.iloc[0] / 2
+
+
 @pytest.mark.parametrize("design", ["two periods", "fixed treatment"])
 def test_where_it_cannot_be_told_from_an_effect_nothing_is_claimed(design, as_panel):
     frame = world(units=600, periods=2 if design == "two periods" else 5)

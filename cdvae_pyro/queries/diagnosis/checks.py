@@ -165,9 +165,11 @@ def _confounding(found: Measurements, run: Run, move: tuple[str, float, float] |
     numbers = {"z_level": z[0], "z_response": z[1], "p": p, "moved": move[1] if move else 0.0}
     level: Level = "ok"
     text = "Results are not adjusted for lasting traits. "
-    if run.chance is not None and run.separable is not None:
-        numbers |= {"chance": run.chance, "separable": run.separable}
-        text = f"The chance that lasting traits drive treatment is {run.chance:.0%}. "
+    if run.separable is not None:
+        numbers |= {"chance": 1.0 if run.chance is None else run.chance, "separable": run.separable}
+        text = "Lasting traits are assumed to drive treatment. "
+        if run.chance is not None:
+            text = f"The chance that lasting traits drive treatment is {run.chance:.0%}. "
         if run.separable < 0.5:
             level = "note"
             text = (

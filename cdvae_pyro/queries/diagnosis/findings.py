@@ -50,8 +50,8 @@ class Run:
     rows: int
     #: ``"converged"``, ``"step limit"`` or ``"interrupted"``.
     stopped: str
-    #: If lasting confounding was weighed: the chance that there is any, and from 0 to 1 how far
-    #: the design can tell it from an effect.
+    #: If lasting confounding was weighed: the chance that there is any, unless that was assumed,
+    #: and from 0 to 1 how far the design can tell it from an effect.
     chance: float | None = None
     separable: float | None = None
     #: The serious findings of a diagnosis on the training panel.
