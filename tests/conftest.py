@@ -1,6 +1,7 @@
 """Small panels, and fits that are made once or in a few steps."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -117,6 +118,18 @@ def sketch(few_steps):
         return fitted
 
     return fit
+
+
+@pytest.fixture(scope="session")
+def certain():
+    """Takes the uncertainty out of a fit's last layer, and out of any lasting confounding."""
+
+    def without_doubt(fit):
+        if fit.model.lasting is not None:
+            fit.model.lasting.weights[..., 1:] = 0
+        return replace(fit, roots=0 * fit.roots)
+
+    return without_doubt
 
 
 @pytest.fixture(scope="session")

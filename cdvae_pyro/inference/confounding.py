@@ -42,8 +42,10 @@ def weigh(
         fits, torch.cat([s.mean for s in sides], 1), torch.stack(covariances)
     )
     found = 1 - float(fits.softmax(0)[0]), max(side.separable for side in sides)
-    # Each weight in standard errors of an average effect.
-    scale = torch.cat([s.sizes.flatten().sqrt() / s.noise for s in summaries]) + 1e-6
+    # Each weight in standard errors of an average effect, of which first rows are only a part.
+    part = torch.tensor([1] + [records.panel.n_units / len(records.panel)] * 2)
+    part = part.repeat_interleave(len(records.encoding.treatment.mains))
+    scale = torch.cat([(s.sizes * part).flatten().sqrt() / s.noise for s in summaries]) + 1e-6
     sizes, axes = torch.linalg.eigh(scale[:, None] * covariance * scale)
     # An adjustment that is far within one of those fades to nothing, and so costs queries no time.
     if (share := 1 - 0.3**2 / ((scale * mean).square().sum() + sizes.sum() + 1e-30)) <= 0:
@@ -64,8 +66,8 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     trait, place = torch.meshgrid(*map(torch.arange, summary.sizes.shape), indexing="ij")
     kind, trait = (3 * place // place.shape[1]).flatten(), trait.flatten()
     # A trait's standard deviation goes with log odds of about 1.
-    slab = (summary.spread**2 + (0.2 * noise) ** 2).sqrt()[trait] * (kind < 2)
-    own, size = noise * ((kind == 2) & (trait == 0)), len(slab)
+    spread = (summary.spread**2 + (0.2 * noise) ** 2).sqrt()[trait]
+    slab, own, size = spread * (kind < 2), spread * ((kind == 2) & (trait == 0)), len(spread)
 
     def posterior(carried: Tensor, driven: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The log evidence; the weights' mean and covariance; that mean's sampling variance."""

@@ -47,6 +47,8 @@ class Model(nn.Module):
         """Whole records, observed in all periods at once. Returns y, ``(member, unit, time)``."""
         with plates(member=self.members):
             theta = {name: pyro.sample(name, p) for name, p in self.decoder.priors().items()}
+            if self.lasting is not None and assignment is as_recorded:  # All of them are given.
+                theta["traits"] = self.lasting.traits(self.propensity(batch), batch, "all").detach()
             return self.units(batch, theta, assignment or self.propensity)
 
     def units(self, batch: Batch, theta: Theta, assignment: Assignment) -> Tensor:

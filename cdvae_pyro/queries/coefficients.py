@@ -66,10 +66,13 @@ def fixed_effects(model: Model) -> tuple[pd.DataFrame, np.ndarray]:
 
 
 @torch.no_grad()
-def random_effects(model: Model) -> tuple[list[str], np.ndarray]:
-    """The random effects' names, and what turns u into them, ``(member, term, latent)``."""
+def random_effects(model: Model, traits: bool = False) -> tuple[list[str], np.ndarray]:
+    """The random effects' names, and what turns u into them, ``(member, term, latent)``.
+
+    With ``traits``, further columns do that for a shift of each side's baseline and main effects.
+    """
     (terms, to_terms), names, factors = _terms(model.encoding), [], []
-    for prefix, decoder in _decoders(model):
+    for side, (prefix, decoder) in enumerate(decoders := _decoders(model)):
         slopes = np.kron(
             np.diag(_units(model.encoding)[: decoder.effects]),
             to_terms[:, list(decoder.plan.random)],
@@ -77,7 +80,14 @@ def random_effects(model: Model) -> tuple[list[str], np.ndarray]:
         used, scale = slopes.any(1), decoder.outcome.eta_units[1]
         treated = np.array(_treated(model.encoding, terms))[used].tolist()
         names += [prefix + name for name in ("intercept", *treated)]
-        factor = scale * decoder.cholesky(decoder.scale, decoder.correlation).double().numpy()
+        factor = decoder.cholesky(decoder.scale, decoder.correlation)
+        if traits:
+            intercepts = [0, *range(1, factor.shape[1], len(decoder.plan.random))]
+            own = torch.eye(len(decoders))[side, None].kron(
+                torch.eye(factor.shape[1])[:, intercepts]
+            )
+            factor = torch.cat([factor, own.expand(len(factor), -1, -1)], -1)
+        factor = scale * factor.double().numpy()
         factors += [factor[:, :1], slopes[used] @ factor[:, 1:]]
     return names, np.concatenate(factors, 1)
 

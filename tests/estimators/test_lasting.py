@@ -95,6 +95,9 @@ def test_the_mixed_model_removes_it_from_a_dose(as_panel):
     table = fit.average_effect(panel, treatment=cp.Shift(by=0.2))
     assert abs(table.estimate.iloc[0] - 0.1) < 0.02 < -table.attrs["adjustment"]["all"]
     assert fit.coefficients().loc["treatment", "mean"] == pytest.approx(0.5, abs=0.08)
+    exported = fit.to_arviz(panel.select(range(300)), draws=4).posterior["random_effect"]
+    level = exported.sel(random_term="intercept").mean(("chain", "draw"))
+    assert np.corrcoef(level, np.random.default_rng(0).normal(size=300))[0, 1] > 0.9  # with u1
 
 
 @pytest.mark.parametrize("lingering", [0.0, 0.2])

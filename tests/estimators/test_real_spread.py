@@ -70,7 +70,7 @@ def test_a_unit_is_ranked_by_the_member_that_never_saw_it(sketch, family_frame, 
 
 def test_members_that_disagree_widen_effects_given_the_past(sketch, family_frame, as_panel):
     panel = as_panel(frame := family_frame("normal"))
-    fit = sketch(cp.CDVAE(members=2, latent_dim=0), panel)
+    fit = sketch(cp.CDVAE(members=2, latent_dim=0, confounding="none"), panel)
     fit = replace(fit, roots=0 * fit.roots)
     decoded = fit.model.decode(fit.batch(panel))
     effects = (decoded.arm(1.0).offset - decoded.arm(0.0).offset).detach().flatten(1)

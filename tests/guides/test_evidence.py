@@ -66,7 +66,7 @@ def panel(family_frame, roughen, as_panel):
 
 
 def informative(sketch, panel, **settings):
-    fit = sketch(cp.CDVAE(members=1, latent_dim=DIM, **settings), panel)
+    fit = sketch(cp.CDVAE(members=1, latent_dim=DIM, confounding="none", **settings), panel)
     constants = fit.model.decoder.skip.weight.data[0, 0].view(2, -1)
     constants[:, 1 : 1 + DIM] = torch.tensor([[0.8, 0.2], [-0.3, 1.2]])
     return fit

@@ -36,12 +36,11 @@ def without_gradients():
 
 
 @pytest.fixture(scope="module", params=ESTIMATORS)
-def case(request, sketch, family_frame, roughen, as_panel):
+def case(request, sketch, certain, family_frame, roughen, as_panel):
     """A lone member whose parameters are certain, as they are to ``fit.model``, and its panel."""
     estimator = ESTIMATORS[request.param]
     panel = as_panel(roughen(family_frame(estimator.likelihood)))
-    fit = sketch(estimator, panel)
-    return replace(fit, roots=torch.zeros_like(fit.roots)), panel
+    return certain(sketch(estimator, panel)), panel
 
 
 def site(model, name, batch):
@@ -165,6 +164,7 @@ def test_the_closed_form_of_held_out_means_is_the_programs(case):
     records = fit.records(panel)
     (part,) = fit.posterior.held_out(records)
     ((_, drawn),) = fit.posterior.drawn(records, part.units, "past", 4000, 0)
+    drawn = replace(drawn, decoded=drawn.factual)  # Averages hear each row's own treatment.
     for treatment in (0.0, 1.0):
         means = drawn.under(read_setting(fit.encoding.treatment, "w", treatment)).mean
         closed = part.expected(part.decoded.arm(treatment))

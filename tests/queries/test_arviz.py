@@ -134,7 +134,8 @@ def test_coefficients_and_random_effects_give_the_row_log_likelihood(linear):
 
 
 def test_unit_log_likelihood_is_the_multivariate_normal_marginal(linear):
-    fit, frame = linear
+    frame = linear[1]
+    fit = cp.MixedEffects(members=1, confounding="none").fit(linear[0].panel(frame))
     tree, table = fit.to_arviz(frame, 5, log_likelihood="unit"), fit.coefficients()["mean"]
     terms = tree["posterior"]["random_term"].values
     sd = np.array([table[f"sd({term})"] for term in terms])

@@ -121,7 +121,7 @@ def _parameters(posterior: Posterior, found: PosteriorDraws) -> dict[str, xr.Dat
         # Without NUTS each member has a point estimate of these, and a few points are no posterior.
         spreads = variance_components(model)[0].iloc[member]
         coefficients = pd.concat([coefficients, spreads.reset_index(drop=True)], axis=1)
-    terms, factor = random_effects(model)
+    terms, factor = random_effects(model, traits=model.lasting is not None)
     return {
         "coefficient": _draws(coefficients.to_numpy(), "term", term=list(coefficients.columns)),
         "random_effect": _draws(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.decoder import Outcome, inner
 from cdvae_pyro.models.mixed import MixedDecoder
 from cdvae_pyro.panel.panel import Panel
@@ -61,7 +62,7 @@ class PosteriorDraws:
     log_likelihood: np.ndarray  # (draw, obs) or (draw, unit)
     #: The last layer's departure from its member's mode.
     layer: np.ndarray  # (draw, weight)
-    #: None if the members' axes cannot be compared.
+    #: None if the members' axes cannot be compared. A mixed model's shifts of its traits follow u.
     latent: np.ndarray | None  # (draw, unit or obs, latent)
 
     @staticmethod
@@ -70,7 +71,7 @@ class PosteriorDraws:
         model = posterior.ensemble.model
         if model.members > 1 and not isinstance(model.decoder.sides[0], MixedDecoder):
             return 0
-        return model.latent_dim * len(layout.rows if model.latent.drifts else layout.units)
+        return _width(model) * len(layout.rows if model.latent.drifts else layout.units)
 
     @classmethod
     @torch.no_grad()
@@ -90,7 +91,7 @@ class PosteriorDraws:
         model = posterior.ensemble.model
         layer, latent = np.empty((draws, posterior.roots.shape[1])), None
         if size := cls.latent_size(posterior, layout):
-            latent = np.empty((draws, size)).reshape(draws, -1, model.latent_dim)
+            latent = np.empty((draws, size)).reshape(draws, -1, _width(model))
 
         for units in records.chunks(max(CHUNK_VALUES // draws, 1), layout.units):
             rows, places = records.rows(units)[0], np.searchsorted(layout.units, units)
@@ -109,7 +110,7 @@ class PosteriorDraws:
                 if latent is not None and model.latent.drifts:
                     layout.store(latent[own], rows, batch, drawn.latent)
                 elif latent is not None:
-                    latent[own, places] = drawn.latent[:, :, 0].numpy()
+                    latent[own, places] = _unit_values(drawn).numpy()
         return cls(_in_own_units(by_row, records.encoding.outcome), log_likelihood, layer, latent)
 
 
@@ -139,6 +140,23 @@ def _quantities(
     effects = torch.stack([drawn.effect(contrast.sides) for contrast in contrasts], -1)
     values = effects, row.outcome.mean, row.batch.outcome
     return dict(zip(QUANTITIES, values, strict=True)), row.outcome
+
+
+def _width(model: Model) -> int:
+    """How many numbers :func:`_unit_values` has."""
+    sides = model.decoder.sides
+    shifted = model.lasting is not None and isinstance(sides[0], MixedDecoder)
+    return model.latent_dim + shifted * len(sides) * (1 + len(model.encoding.treatment.mains))
+
+
+def _unit_values(drawn: Drawn) -> Tensor:
+    """u, and what confounding adds to a mixed model's intercepts, ``(draw, unit, value)``."""
+    model, values = drawn.member.model, list(drawn.latent[:, :, 0].unbind(-1))
+    for side in drawn.decoded.sides * (_width(model) > model.latent_dim):
+        assert side.unmoved is not None and side.moves is not None
+        for k in range(1 + len(model.encoding.treatment.mains)):
+            values.append(((side.parts[k] - side.unmoved[k])[..., 0] + side.moves[k])[..., 0])
+    return torch.stack(values, -1)
 
 
 def _in_own_units(by_row: dict[str, np.ndarray], outcome: OutcomeScale) -> dict[str, np.ndarray]:
