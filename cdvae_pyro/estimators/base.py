@@ -175,9 +175,8 @@ class Estimator:
         if self.confounding != "none" and self.solvable:
             ensemble.model.lasting, chance, separable = weigh(ensemble, records, self.confounding)
             blueprint = replace(blueprint, lasting=ensemble.model.lasting)
-            run = replace(
-                run, chance=chance if self.confounding == "auto" else None, separable=separable
-            )
+            assumed = self.confounding == "lasting"
+            run = replace(run, chance=None if assumed else chance, separable=separable)
         roots = fit_last_layer(ensemble.to(place), records, ranks).cpu()
         with seeded(seed):
             blueprint = replace(blueprint, parts=self._finish(ensemble.cpu(), records))

@@ -35,12 +35,9 @@ def weigh(
     summaries = summarise(ensemble, records)
     sides = [_weighed(summary, setting) for summary in summaries]
     fits = sum((side.log_evidence for side in sides), torch.tensor(CHANCES[setting]).double().log())
-    covariances = [
-        torch.block_diag(*own) for own in zip(*(s.covariance for s in sides), strict=True)
-    ]
-    _, mean, covariance = _mixed(
-        fits, torch.cat([s.mean for s in sides], 1), torch.stack(covariances)
-    )
+    blocks = zip(*(side.covariance for side in sides), strict=True)
+    covariances = torch.stack([torch.block_diag(*own) for own in blocks])
+    _, mean, covariance = _mixed(fits, torch.cat([side.mean for side in sides], 1), covariances)
     found = 1 - float(fits.softmax(0)[0]), max(side.separable for side in sides)
     # Each weight in standard errors of an average effect, of which first rows are only a part.
     part = torch.tensor([1] + [records.panel.n_units / len(records.panel)] * 2)
@@ -53,9 +50,8 @@ def weigh(
     mean, sizes = share * mean, share * sizes
     kept = sizes.cumsum(0) > 0.01 * sizes.sum()
     root = axes[:, kept] * sizes[kept].sqrt() / scale[:, None]
-    weights = torch.cat([mean[:, None], root], 1).unflatten(
-        0, (len(summaries), *summaries[0].sizes.shape)
-    )
+    shape = len(summaries), *summaries[0].sizes.shape
+    weights = torch.cat([mean[:, None], root], 1).unflatten(0, shape)
     lasting = Lasting(torch.stack([summary.memory for summary in summaries]), weights.float())
     return lasting, *found
 
@@ -64,6 +60,7 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     """Average over how long and how large carry-over is."""
     (precision, natural), noise, ages = _tempered(summary.solution), summary.noise, summary.ages
     trait, place = torch.meshgrid(*map(torch.arange, summary.sizes.shape), indexing="ij")
+    # The kinds of weight: later rows', the first row's for good, and the first row's for itself.
     kind, trait = (3 * place // place.shape[1]).flatten(), trait.flatten()
     # A trait's standard deviation goes with log odds of about 1.
     spread = (summary.spread**2 + (0.2 * noise) ** 2).sqrt()[trait]
@@ -110,11 +107,8 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
 def _mixed(fits: Tensor, means: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The log of the total weight, the mean and the covariance of a mixture."""
     apart = means - (mean := (shares := fits.softmax(0)) @ means)
-    return (
-        fits.logsumexp(0),
-        mean,
-        torch.tensordot(shares, covariances, 1) + (shares * apart.T) @ apart,
-    )
+    covariance = torch.tensordot(shares, covariances, 1) + (shares * apart.T) @ apart
+    return fits.logsumexp(0), mean, covariance
 
 
 def _tempered(found: Solution) -> tuple[Tensor, Tensor]:

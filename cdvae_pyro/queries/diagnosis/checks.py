@@ -198,10 +198,8 @@ def _placebo(found: Measurements) -> Verdict:
     worst = max(range(len(products)), key=lambda k: abs(_z(products[k])))
     z, correlation = _z(products[worst]), float(products[worst].sum() / sizes[worst])
     p = min(len(products) * float(chdtrc(1, z**2)), 1.0)
-    numbers, figures = (
-        {"z": z, "p": p, "correlation": correlation},
-        f"(correlation {correlation:.2f}, p = {p:.2g})",
-    )
+    numbers = {"z": z, "p": p, "correlation": correlation}
+    figures = f"(correlation {correlation:.2f}, p = {p:.2g})"
     if p >= SIGNIFICANCE:
         return "ok", f"Treatment does not predict an earlier outcome {figures}.", numbers
     text = (
