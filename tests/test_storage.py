@@ -164,7 +164,9 @@ def test_a_loaded_fit_describes_itself_as_before(fit, path):
 def test_the_file_holds_no_ids_and_does_not_grow_with_the_rows(frame, path, tmp_path):
     assert b"patient-" not in path.read_bytes()
     copies = pd.concat([frame.assign(unit=frame["unit"] + f"-{i}") for i in range(20)])
-    fitted(cp.CDVAE(members=2), copies).save(tmp_path / "large")
+    # The data choose whether there is an adjustment for lasting traits, so neither fit has one.
+    for name, rows in {"small": frame, "large": copies}.items():
+        fitted(cp.CDVAE(members=2, confounding="none"), rows).save(tmp_path / name)
 
     def numbers(file):
         description, tensors, _ = container.read(file)
@@ -175,7 +177,7 @@ def test_the_file_holds_no_ids_and_does_not_grow_with_the_rows(frame, path, tmp_
             history += [regression[part]["tensor"] for part in ("weights", "root", "spread")]
         return sum(t.numel() for name, t in tensors.items() if name not in history)
 
-    assert numbers(tmp_path / "large") == numbers(path)
+    assert numbers(tmp_path / "large") == numbers(tmp_path / "small")
 
 
 @pytest.mark.parametrize("name", ["cdvae", "mixed"])

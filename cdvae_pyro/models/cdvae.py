@@ -47,8 +47,6 @@ class Model(nn.Module):
         """Whole records, observed in all periods at once. Returns y, ``(member, unit, time)``."""
         with plates(member=self.members):
             theta = {name: pyro.sample(name, p) for name, p in self.decoder.priors().items()}
-            if self.lasting is not None and assignment is as_recorded:  # All of them are given.
-                theta["traits"] = self.lasting.traits(self.propensity(batch), batch, "all").detach()
             return self.units(batch, theta, assignment or self.propensity)
 
     def units(self, batch: Batch, theta: Theta, assignment: Assignment) -> Tensor:
@@ -67,6 +65,9 @@ class Model(nn.Module):
         h = self.encoding.with_covariates(now, x)
         with mask(mask=h.assigned):
             w = pyro.sample("w", assignment(h), obs=h.treatment)
+        if self.lasting is not None and w is not h.treatment and "traits" not in theta:
+            # A treatment that is set tells nothing, and the unit is as its whole record shows it.
+            theta = theta | {"traits": self.lasting.traits(self.propensity(h), h, "all").detach()}
         decoded = self.decode(h, theta, past and past.state)
         outcome = Outcome(self.likelihood, *decoded.predictor(w, u))  # a(h, w) + b(h, w) · u
         with mask(mask=h.observed):
