@@ -48,10 +48,11 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
     natural = gradient[..., None] + hessian @ weights[:, kept, None]
     prior = _likeliest(columns, kept, hessian, natural)
-    responses = -torch.cholesky_solve(crossed, _cholesky(hessian, prior))
+    at_the_mode = _cholesky(hessian, prior)
+    responses = -torch.cholesky_solve(crossed, at_the_mode)
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
     if ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide):
-        weights[:, kept] = torch.cholesky_solve(natural, _cholesky(hessian, prior))[..., 0]
+        weights[:, kept] = torch.cholesky_solve(natural, at_the_mode)[..., 0]
         for (layer, output), part in zip(columns, weights.split(sizes, -1), strict=True):
             layer.weight[..., output] = part
     # A main effect's weight that was shrunk away is not known to be 0, only too small to detect.

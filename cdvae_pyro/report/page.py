@@ -52,10 +52,8 @@ class Report(Subject):
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        _ = (
-            self.fit.records(self.sample),
-            self.contrasts,
-        )  # A slip in these is an error, not a page.
+        # A panel or a contrast that the fit cannot read is an error, not a page.
+        _ = self.fit.records(self.sample), self.contrasts
         sections = {title: _as_far_as_possible(make(self)) for title, make in SECTIONS.items()}
         template = environment.get_template("report.html.jinja")
         return template.render(report=self, sections=sections, version=__version__)
