@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -160,8 +160,8 @@ class Trainer(nn.Module):
         with torch.no_grad():
             law = TreatmentLaw(propensity.kind, propensity.predictor.detach())
             chances = law.chances(batch.treatment)
-        decoded = model.decode(batch, law=law)
         weights = self.objective.weighting(*chances, rows, units=self.records.panel.n_units)
+        decoded = replace(model.decode(batch, law=law), weights=weights)
         elbo = WeightedTraceELBO(weights, beta, latents=("u",), weighted=("y",), share=shares)
         # Below β = 1 the loss has no floor: u memorises a few rows and their noise goes to zero.
         decoded = decoded.with_fixed_noise() if beta < 1 else decoded

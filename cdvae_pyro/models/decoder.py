@@ -159,6 +159,8 @@ class Decoded:
     reach: float = math.inf
     #: All of this for a hurdle's log odds.
     hurdle: Decoded | None = None
+    #: In training, the weight that the loss gives each row.
+    weights: Tensor | None = None  # (member, unit, time)
 
     @property
     def sides(self) -> list[Decoded]:
@@ -172,6 +174,10 @@ class Decoded:
 
     def predictor(self, treatment: Tensor, latent: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """η and the further predictors, at any draws of the treatments, u and the last layer."""
+        if self.weights is not None:
+            # The guide must feel each row unweighted. Or it would pay to let u memorise the rows
+            # of a rare arm, whose weights are above 1, and to shrink their noise to nothing.
+            latent = latent.detach().lerp(latent, 1 / self.weights.clamp(min=1e-3)[..., None])
         return self._predictor(None if treatment is self.recorded else self._phi(treatment), latent)
 
     def arm(self, treatment: Tensor | float) -> Arm:

@@ -93,3 +93,15 @@ def test_the_prior_is_a_mixture_only_where_units_cluster(
     found = cp.load(tmp_path / "fit").ite(panel).summary()["mean"]
     # Under a normal prior no rule could have an error below about 0.44.
     assert cp.metrics.rmse(found, tau.repeat(8)) < (0.37 if clustered else 0.52)
+
+
+def test_the_noise_of_a_rare_arm_does_not_pass_for_personal_effects(rng, long_frame, as_panel):
+    x, (level, gain) = rng.normal(size=(1000, 6)), rng.normal(size=(2, 1000, 1))
+    w, effect = 1.0 * (rng.random(x.shape) < expit(x / 2 - 1.5)), 0.5 + 0.4 * gain + 0 * x
+    panel = as_panel(long_frame(treatment=w, outcome=rng.normal(level + w * effect), x1=x))
+    fit = cp.CDVAE(members=2, weighting=cp.Overlap(spread=0.4)).fit(panel)
+    batch = fit.batch(panel)
+    noise = fit.model.decode(batch).observed.predictors["log_scale"].exp().mean(0)
+    treated, untreated = (noise[batch.treatment == arm].mean().item() for arm in (1, 0))
+    assert treated == pytest.approx(untreated, rel=0.1)
+    assert cp.metrics.rmse(fit.ite(panel).summary()["mean"], effect.ravel()) < 1.02 * effect.std()
