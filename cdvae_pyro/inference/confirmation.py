@@ -33,6 +33,8 @@ class Rows(NamedTuple):
     contrast: Tensor  # (row, effect)
     #: Each effect's parts: the additive terms', the hidden layers', u's given the past and all.
     sources: Tensor  # (row, effect, 4)
+    #: The variance that u gives those effects times their contrasts, before any outcome.
+    variance: Tensor
 
 
 @torch.no_grad()
@@ -114,7 +116,9 @@ def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tenso
     wider = [predicted(without.lerp(arm.by_message, scale))[0] for scale in SCALES[1:]]
     gain = torch.stack([density, *wider], -1) - predicted(without)[0][..., None]
     unit = torch.from_numpy(units)[:, None].expand_as(score)
-    found = unit, score, information, gain, received - expected, torch.stack(sources, -2)
+    contrast = received - expected
+    variance = (contrast[..., None] * torch.stack(effects, -2)[0]).sum(-2).square().sum(-1)
+    found = unit, score, information, gain, contrast, torch.stack(sources, -2), variance
     return Rows(*(x[batch.observed] for x in found))
 
 
@@ -129,7 +133,11 @@ def _shares(rows: Rows) -> Tensor:
     gains = rows.unit.bincount(rows.gain[:, 0].double())
     z = (gains.sum() / (gains.norm() + 1e-15)).clamp(min=1)
     scale = rows.gain.sum(0).softmax(0) @ torch.tensor(SCALES)
-    latent = scale * (shown * latent + (1 - shown) * (1 - z**-2))
+    real = shown * latent + (1 - shown) * (1 - z**-2)
+    # That is a share of the estimates. Where records reveal little of u they go with the square of
+    # the loadings, so its root shrinks them enough, and keeps the intervals open.
+    revealed = (whole / (rows.information @ rows.variance + 1e-30)).clamp(max=1)
+    latent = scale * real ** ((1 + revealed) / 2)
     return torch.stack([additive, deep, latent]).float()
 
 

@@ -69,11 +69,32 @@ def solve(rows: Rows, last: int, start: Tensor) -> Solution:
     found = minimize(deviance, guess, jac=True, method="L-BFGS-B", options=limits)
     gram, weights, half, _ = at(root := units * torch.from_numpy(found.x).view(start.shape))
     noise, first = max(float(gram[-1] @ weights), 1e-9) / len(unit), len(ridge) - last
-    effects = (half.mT @ half @ (cross @ weights)[..., None])[..., 0].float()
+    inverse = torch.eye(len(root)) - own @ half.mT @ half
+    told = cross @ weights
+    effects = (half.mT @ half @ told[..., None])[..., 0].float()
     residual = rows.fixed @ weights.float() - (rows.random * effects[unit]).sum(1)
-    scores = by_unit(rows.fixed * residual[:, None]).double() / noise
+    scores = by_unit(rows.fixed * residual[:, None]).double()[:, :-1] / noise
     gram[:-1, :-1] -= ridge * (torch.arange(len(ridge)) >= first)
-    through = torch.linalg.solve(gram[:first, :first], gram[:first, first:])
-    reduced = (gram[first:-1, first:] - gram[first:-1, :first] @ through) / noise
-    scores = scores[:, first:-1] - scores[:, :first] @ through[:, :-1]
+
+    # The weights of earlier outcomes trade off against the variances, so the root's entries are
+    # integrated out too, by their average information (Gilmour, Thompson and Cullis 1995).
+    steps = units * torch.eye(root.numel()).double().view(-1, *root.shape) @ root.T
+    steps, left = steps + steps.mT, inverse @ told[..., None]
+    pulls = torch.einsum("kij,uj->uik", steps, left[..., 0])
+    gains = (left * pulls).sum(1) / noise
+    inner = (pulls.mT @ inverse @ own @ pulls).sum(0) / noise
+    inner = (inner - gains.sum(0).outer(gains.sum(0)) / len(unit)) / 2 + torch.eye(len(steps))
+    outer = cross[..., :-1].flatten(0, 1).T @ (inverse.mT @ pulls).flatten(0, 1) / noise
+    normal = torch.cat(
+        [
+            torch.cat([inner, outer.T, -outer.T @ weights[:-1, None]], 1),
+            torch.cat([outer, gram[:-1] / noise], 1),
+        ]
+    )
+    gains = (gains - (inverse @ own).flatten(1) @ steps.flatten(1).T) / 2
+    scores, first = torch.cat([gains, scores], 1), first + len(steps)
+
+    through = torch.linalg.solve(normal[:first, :first], normal[:first, first:])
+    reduced = normal[first:, first:] - normal[first:, :first] @ through
+    scores = scores[:, first:] - scores[:, :first] @ through[:, :-1]
     return Solution(reduced[:, :-1], reduced[:, -1], scores.T @ scores, root, noise)

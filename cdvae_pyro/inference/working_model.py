@@ -141,6 +141,7 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
     bare = replace(_without(batch, blank), previous_treatment=0 * batch.previous_treatment)
     expected = (bare_law := model.propensity(bare)).basis_mean[0, ..., :mains]
     shared = [
+        *_bends(batch, sorted(lag + inputs.positions(t.Zeros, column=0))),
         batch.read(inputs.other_than(*record)).clamp(-8, 8),
         (batch.inputs[..., lag, None] - torch.tensor([-1.0, 0, 1])).abs().flatten(-2),
         one_hot(batch.period, model.encoding.calendar.periods + 1),
@@ -169,6 +170,18 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
     both = (x.log_prob(batch.treatment)[0] for x in (law, model.propensity(_without(batch, far))))
     habit = float(torch.sub(*both)[batch.assigned].sum())
     return _Chunk(units, batch, law, habit, torch.stack(contrasts, -1), sides)
+
+
+def _bends(batch: Batch, latest: list[int]) -> list[Tensor]:
+    """Squares of a unit's first outcome and of its mean so far, from these inputs.
+
+    Unless traits are normal, what the past says of them is not linear, and treatments that follow
+    them would take up the difference.
+    """
+    outcomes = batch.read(latest).clamp(-3, 3) * ~batch.first[..., None]
+    counts = (~batch.first).cumsum(1).clamp(min=1)[..., None]
+    start, mean = (outcomes * (counts == 1)).cumsum(1), outcomes.cumsum(1) / counts
+    return [start**2, mean**2, mean**2 / counts]
 
 
 def _ages(encoding: Encoding) -> dict[int, int]:
