@@ -64,8 +64,9 @@ class NetworkDecoder(Decoder):
         self.steady.fix(slice(1), slice(1 + plan.free))
         self.steady.fix(slice(None), 0)
         self.calendar.fix(-1, 0)
-        # The loadings' intercepts grow slowly from 0, and a learned variance would shut them out.
-        for part, first in enumerate(range(1, parts * outputs, outputs)):
+        # The main loadings' intercepts grow slowly from 0, and a learned variance would shut them
+        # out. Those of bends and single arms must earn their place, or they widen every interval.
+        for part, first in enumerate(range(1, (1 + plan.free) * outputs, outputs)):
             self.skip.fix(0, slice(first, first + self.linear_dim), 0.1 if part else 1.0)
         # Rows that lack a past are often all in one arm, and an effect's loadings and noise would
         # then take a share of what their baseline needs.
