@@ -74,7 +74,8 @@ def _posterior(
     """Each unit's covariance of u, and under each component its mean and its log likelihood."""
     inverse = torch.linalg.inv(within)
     factor, pull = torch.linalg.cholesky_ex(precision + inverse[:, None]).L, inverse @ means.mT
-    covariance, natural = torch.cholesky_inverse(factor), shift + pull[:, None]
+    root = torch.linalg.solve_triangular(factor, torch.eye(len(pull[0])).to(factor), upper=False)
+    covariance, natural = root.mT @ root, shift + pull[:, None]
     centres = covariance @ natural
     volume = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) + within.logdet()[:, None] / 2
     fit = (natural * centres).sum(-2) - (pull * means.mT).sum(-2)[:, None]

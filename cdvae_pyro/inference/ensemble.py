@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -25,7 +26,7 @@ from cdvae_pyro.models.priors import Prior, StandardNormal
 from cdvae_pyro.models.transition import Transition
 from cdvae_pyro.models.two_part import TwoPart
 from cdvae_pyro.panel.panel import Panel
-from cdvae_pyro.terms import Encoding
+from cdvae_pyro.terms import Encoding, Records
 
 #: A lone member holds out one of this many folds.
 LONE_FOLDS = 5
@@ -41,6 +42,15 @@ class Ensemble(nn.Module):
     def folds(self, panel: Panel) -> np.ndarray:
         """Each unit's fold."""
         return panel.folds(self.model.members if self.model.members > 1 else LONE_FOLDS)
+
+    def by_fold(
+        self, records: Records, cells: int, units: np.ndarray | None = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Chunks of units, each with the member that holds them out, or else the only member."""
+        units = np.arange(records.panel.n_units) if units is None else units
+        owners = self.folds(records.panel)[units] % self.model.members
+        for fold in range(self.model.members):
+            yield from ((fold, chunk) for chunk in records.chunks(cells, units[owners == fold]))
 
     def views(self) -> list[Ensemble]:
         """Each member by itself, sharing this ensemble's parameters."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from scipy.sparse import csr_array
 from torch import Tensor
 
 
@@ -34,13 +35,14 @@ def solve(rows: Rows, last: int, start: Tensor) -> Solution:
     """Fit from a ``start`` for the root, and sum up the evidence on the ``last`` columns."""
     unit = rows.unit.unique(return_inverse=True)[1]
 
-    def by_unit(values: Tensor) -> Tensor:
-        return values.new_zeros(int(unit.max()) + 1, values.shape[1]).index_add_(0, unit, values)
+    def by_unit(weights: Tensor, columns: Tensor) -> Tensor:
+        """Each unit's weighted sums of these columns."""
+        sums = csr_array((weights.numpy(), (unit.numpy(), np.arange(len(unit)))))
+        return torch.from_numpy(sums @ columns.numpy()).double()
 
     total = sum((part.T @ part).double() for part in rows.fixed.split(2_000))
     own, cross = (
-        torch.stack([by_unit(z[:, None] * x) for z in rows.random.T], 1).double()
-        for x in (rows.random, rows.fixed)
+        torch.stack([by_unit(z, x) for z in rows.random.T], 1) for x in (rows.random, rows.fixed)
     )
     ridge = (1e-5 * total.diagonal() + 1e-2).diag()[:-1, :-1]  # type: ignore[union-attr]
 
@@ -73,7 +75,7 @@ def solve(rows: Rows, last: int, start: Tensor) -> Solution:
     told = cross @ weights
     effects = (half.mT @ half @ told[..., None])[..., 0].float()
     residual = rows.fixed @ weights.float() - (rows.random * effects[unit]).sum(1)
-    scores = by_unit(rows.fixed * residual[:, None]).double()[:, :-1] / noise
+    scores = by_unit(residual, rows.fixed)[:, :-1] / noise
     gram[:-1, :-1] -= ridge * (torch.arange(len(ridge)) >= first)
 
     # The weights of earlier outcomes trade off against the variances, so the root's entries are

@@ -37,7 +37,7 @@ class Propensity(nn.Module):
     def __init__(self, plan: Logistic, encoding: Encoding, members: int) -> None:
         super().__init__()
         self.plan, self.treatment = plan, (kind := encoding.treatment)
-        self.arms, self.doses = sum(arm > 0 for _, arm in kind.mains), dose_outputs(kind)
+        self.arms, self.doses = kind.arms, dose_outputs(kind)
         size = max([len(kind.discrete), *(own.stop for own in self.doses.values())])
         odds = torch.tensor(kind.shares, dtype=torch.float64).log()
         start = torch.linalg.solve(kind.cell_basis[1:].double(), odds[1:] - odds[0]).float()

@@ -96,8 +96,7 @@ class TreatmentLaw(TorchDistribution):
 
     def score(self, value: Tensor) -> Tensor:
         """The slope of :meth:`log_prob` in each main's log odds or, halved, a dose's location."""
-        arms = sum(arm > 0 for _, arm in self.kind.mains)
-        found = list((self.kind.basis(value) - self.basis_mean).unbind(-1)[:arms])
+        found = list((self.kind.basis(value) - self.basis_mean).unbind(-1)[: self.kind.arms])
         found += [z.clamp(-4, 4) / 2 * dose.given(own) for dose, own, z, _ in self.surprises(value)]
         return torch.stack(found, -1)
 

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.special import stdtrit
+from torch import Tensor
 
 from cdvae_pyro.arguments import check_choice
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.columns import listed, unknown_column
 from cdvae_pyro.queries.dose_scores import DoseScores, Moments
+from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.scores import Average, Scores, Target
 from cdvae_pyro.terms import Records
@@ -28,7 +30,47 @@ def moves_a_dose(kind: Treatment, sides: Sides) -> bool:
     return any(side.changed[i] for side in sides for i in kind.doses)
 
 
-@torch.no_grad()
+class Gathering:
+    """The scores of some contrasts, collected from one held-out part of a panel at a time.
+
+    With ``everyone``, a dose's weights are for an average over unsupported rows too.
+    """
+
+    def __init__(
+        self, posterior: Posterior, asked: Sequence[Sides], everyone: bool = False
+    ) -> None:
+        self._posterior, self._asked, self._everyone = posterior, asked, everyone
+        kind = posterior.blueprint.encoding.treatment
+        self._dosed = [moves_a_dose(kind, sides) for sides in asked]
+        self._rows, self._found = list[Tensor](), [list[list[Tensor]]() for _ in asked]
+
+    @torch.no_grad()
+    def add(self, part: HeldOut) -> HeldOut:
+        """Score a part's complete rows, and hand it on."""
+        judge, complete = self._posterior.judge(part.batch), part.batch.observed
+        moments = Moments(part) if any(self._dosed) else None
+        self._rows.append(part.rows[complete])
+        shared = part.batch.outcome, part.selection()
+        for sides, dose, own in zip(self._asked, self._dosed, self._found, strict=True):
+            if dose and moments:
+                columns = DoseScores.columns(
+                    part, sides, moments, None if self._everyone else judge
+                )
+            else:
+                columns = Scores.columns(part, sides)
+            supported = judge.all(sides, part.batch.treatment)
+            own.append([x[complete] for x in (supported, *shared, *columns)])
+        return part
+
+    def scores(self, records: Records) -> tuple[np.ndarray, list[Scores | DoseScores]]:
+        """The sorted positions of those rows, and their scores for each contrast."""
+        positions = torch.cat(self._rows).numpy()
+        unit = records.panel.unit_of_row[positions]
+        joined = ([torch.cat(x).numpy() for x in zip(*own, strict=True)] for own in self._found)
+        kinds = (DoseScores if dose else Scores for dose in self._dosed)
+        return positions, [own(unit, *columns) for own, columns in zip(kinds, joined, strict=True)]
+
+
 def gather(
     posterior: Posterior,
     records: Records,
@@ -36,30 +78,11 @@ def gather(
     units: np.ndarray | None = None,
     everyone: bool = False,
 ) -> tuple[np.ndarray, list[Scores | DoseScores]]:
-    """The sorted positions of the complete rows, and their scores for each contrast, in one pass.
-
-    Predictions are out of fold and given the past. With ``everyone``, a dose's weights are for an
-    average over unsupported rows too.
-    """
-    kind, rows = records.encoding.treatment, []
-    dosed, found = [moves_a_dose(kind, sides) for sides in asked], [[] for _ in asked]  # type: ignore[var-annotated]
+    """:meth:`Gathering.scores` for all units or those given: out of fold, and given the past."""
+    gathering = Gathering(posterior, asked, everyone)
     for part in posterior.held_out(records, units):
-        judge, complete = posterior.judge(part.batch), part.batch.observed
-        moments = Moments(part) if any(dosed) else None
-        rows.append(part.rows[complete])
-        shared = part.batch.outcome, part.selection()
-        for sides, dose, parts in zip(asked, dosed, found, strict=True):
-            if dose and moments:
-                columns = DoseScores.columns(part, sides, moments, None if everyone else judge)
-            else:
-                columns = Scores.columns(part, sides)
-            supported = judge.all(sides, part.batch.treatment)
-            parts.append([x[complete] for x in (supported, *shared, *columns)])
-    positions = torch.cat(rows).numpy()
-    unit = records.panel.unit_of_row[positions]
-    joined = ([torch.cat(x).numpy() for x in zip(*parts, strict=True)] for parts in found)
-    kinds = (DoseScores if dose else Scores for dose in dosed)
-    return positions, [own(unit, *columns) for own, columns in zip(kinds, joined, strict=True)]
+        gathering.add(part)
+    return gathering.scores(records)
 
 
 def check_target(kind: Treatment, contrast: Contrast, target: Target) -> None:

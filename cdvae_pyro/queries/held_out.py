@@ -52,6 +52,11 @@ class HeldOut:
         """The mean and covariance of u before each row."""
         return self.past.mean(), self.past.covariance().float()
 
+    @cached_property
+    def factual(self) -> Arm:
+        """The arm that was received, :meth:`reduced`."""
+        return self.reduced(self.decoded.observed)
+
     def loadings(self, arm: Arm) -> Tensor:
         """How u moves η or, under a hurdle, the log of the expected outcome."""
         arm = arm.linearised()
@@ -73,14 +78,7 @@ class HeldOut:
 
     def expected(self, arm: Arm, shift: Tensor | float = 0.0) -> Tensor:
         """The expected outcome given the past, in the model's units, with ``shift`` added to η."""
-        arm = self.reduced(arm)
-        nodes, weights = (x.flatten() for x in hermite_rule(7, arm.offset))
-        grid = torch.cartesian_prod(*[torch.arange(7)] * len(arm.sides)).view(
-            -1, 1, 1, len(arm.sides)
-        )
-        eta, predictors = arm.at(nodes[grid])
-        means = self.member.model.likelihood.mean(eta + shift, **predictors)
-        return (weights[grid].prod(-1) * means).sum(0, keepdim=True)
+        return self._mean(self.reduced(arm), shift)
 
     def selection(self) -> Tensor:
         """How much of each expected outcome is only what its treatment says of the unit's traits.
@@ -90,12 +88,13 @@ class HeldOut:
         if (lasting := self.member.model.lasting) is None:
             return self.batch.inputs[..., :0]
         now, past = (lasting.traits(self.propensity, self.batch, x) for x in ("now", "past"))
-        arm, step, found = self.decoded.observed, 0.01 * self.batch.spread, []
+        arm, step, found = self.factual, 0.01 * self.batch.spread, []
+        mean, news = self._mean(arm), now - past
         nudged = [replace(side, offset=side.offset + step) for side in arm.sides]
         nudged[1:] = [replace(arm, hurdle=hurdle) for hurdle in nudged[1:]]
         for k, side in enumerate(self.decoded.sides):
-            slope = (self.expected(nudged[k]) - self.expected(arm)) / step
-            parts = shifts(side, self.propensity.kind, (now - past)[..., k:, :, :])
+            slope = (self._mean(nudged[k]) - mean) / step
+            parts = shifts(side, self.propensity.kind, news[..., k:, :, :])
             found.append(slope[..., None] * side.sum(side.received[..., None, :], list(parts)))
         return torch.cat(found).sum(0)
 
@@ -104,7 +103,7 @@ class HeldOut:
 
         ``moves`` are draws of what to add to each side, which then lead the result.
         """
-        model, arm = self.member.model, self.reduced(self.decoded.observed)
+        model, arm = self.member.model, self.factual
         evidence = Evidence.of(model.likelihood, self.batch, arm)
         moves, spread = moves or [0 * arm.offset] * len(arm.sides), arm.loadings[..., 0]
         first = evidence.sides[0] if isinstance(evidence, InTurn) else evidence
@@ -122,6 +121,16 @@ class HeldOut:
         """Write ``(1, unit, time)`` values into an array with one entry per sorted row."""
         present = self.batch.present
         target[self.rows[present].numpy()] = values[0][present].numpy()
+
+    def _mean(self, arm: Arm, shift: Tensor | float = 0.0) -> Tensor:
+        """The same for an arm that is :meth:`reduced` already."""
+        nodes, weights = (x.flatten() for x in hermite_rule(7, arm.offset))
+        grid = torch.cartesian_prod(*[torch.arange(7)] * len(arm.sides)).view(
+            -1, 1, 1, len(arm.sides)
+        )
+        eta, predictors = arm.at(nodes[grid])
+        means = self.member.model.likelihood.mean(eta + shift, **predictors)
+        return (weights[grid].prod(-1) * means).sum(0, keepdim=True)
 
     def _factored(self, side: Arm) -> tuple[Tensor, Tensor, Tensor]:
         """The mean given the past, and two vectors whose dot products are (co)variances."""

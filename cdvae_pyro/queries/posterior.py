@@ -65,17 +65,8 @@ class Posterior:
 
     def held_out(self, records: Records, units: np.ndarray | None = None) -> Iterator[HeldOut]:
         """Every unit, or those given, once. A lone member also serves the units it trained on."""
-        for fold, chunk in self.by_fold(records, CHUNK_ROWS, units):
+        for fold, chunk in self.ensemble.by_fold(records, CHUNK_ROWS, units):
             yield HeldOut(self.folds[fold], records.batch(chunk), chunk, records.rows(chunk)[0])
-
-    def by_fold(
-        self, records: Records, cells: int, units: np.ndarray | None = None
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Chunks of units, each with the index of the member that holds them out."""
-        units = np.arange(records.panel.n_units) if units is None else units
-        owners = self.ensemble.folds(records.panel)[units] % len(self.folds)
-        for fold in range(len(self.folds)):
-            yield from ((fold, chunk) for chunk in records.chunks(cells, units[owners == fold]))
 
     @property
     def cross_fitted(self) -> bool:
@@ -91,7 +82,7 @@ class Posterior:
     ) -> Iterator[tuple[int | None, np.ndarray]]:
         """Chunks of units, each with the only member that serves them, or None if all do."""
         if ahead and self.cross_fitted:
-            return self.by_fold(records, max(cells // len(self.folds), 1), units)
+            return self.ensemble.by_fold(records, max(cells // len(self.folds), 1), units)
         return ((None, chunk) for chunk in records.chunks(max(cells, 1), units))
 
     def chunks(

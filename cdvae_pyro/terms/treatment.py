@@ -126,6 +126,11 @@ class Treatment:
         return [first for first, *others in self.terms if not others and first[1] >= -1]
 
     @cached_property
+    def arms(self) -> int:
+        """How many of the :attr:`mains` are arms."""
+        return sum(arm > 0 for _, arm in self.mains)
+
+    @cached_property
     def groups(self) -> list[tuple[int, ...]]:
         """The places of the mains that share an effect: each treatment's arms, or a dose's line."""
         found: dict[tuple[int, bool], tuple[int, ...]] = {}

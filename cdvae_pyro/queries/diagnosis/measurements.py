@@ -1,6 +1,7 @@
 """The held-out quantities that a diagnosis is made from."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,7 +15,7 @@ from cdvae_pyro.queries.drawn import Drawn
 from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.seeding import seeded
-from cdvae_pyro.terms import Covariates, Encoding, OutcomeLags, Records
+from cdvae_pyro.terms import Covariates, Encoding, OutcomeLags
 from cdvae_pyro.terms.contrasts import standard_contrasts
 from cdvae_pyro.terms.terms import TreatmentLags
 
@@ -51,15 +52,15 @@ class Measurements:
 
     @classmethod
     @torch.no_grad()
-    def take(cls, posterior: Posterior, records: Records, rows: int, seed: int) -> Self:
-        """Measure a sample of units with about this many rows."""
-        balanced = list(balanced_inputs(records.encoding))
-        kind = records.encoding.treatment
+    def take(cls, posterior: Posterior, parts: Iterable[HeldOut], seed: int) -> Self:
+        """Measure some held-out units."""
+        encoding = posterior.blueprint.encoding
+        balanced, kind = list(balanced_inputs(encoding)), encoding.treatment
         contrasts, mains = standard_contrasts(kind), len(kind.mains)
         doses = torch.tensor([arm < 0 for _, arm in kind.mains])
         found: dict[str, list[Tensor]] = defaultdict(list)
         means: dict[Ensemble, list[Tensor]] = defaultdict(list)
-        for index, part in enumerate(posterior.held_out(records, records.sample(rows))):
+        for index, part in enumerate(parts):
             batch, decoded = part.batch, part.decoded
             judge = posterior.judge(batch)
             supported = torch.stack([judge.all(c.sides, batch.treatment) for c in contrasts], -1)
@@ -113,8 +114,7 @@ def balanced_inputs(encoding: Encoding) -> dict[int, str]:
 
 def _splits(part: HeldOut) -> dict[str, Tensor]:
     """For each main term, the side of the split that a row is on, and the chance of it."""
-    law, batch = part.propensity, part.batch
-    arms = sum(arm > 0 for _, arm in law.kind.mains)
+    law, batch, arms = part.propensity, part.batch, part.propensity.kind.arms
     sides, chances = (list(x.unbind(-1)[:arms]) for x in (part.decoded.received, law.basis_mean[0]))
     for k, (i, arm) in enumerate(law.kind.mains):
         if law.kind.event_shape and i not in law.kind.doses:  # A contrast keeps the others as seen.
@@ -131,7 +131,7 @@ def _splits(part: HeldOut) -> dict[str, Tensor]:
 
 def _rank(part: HeldOut, *key: int) -> Tensor:
     """Each outcome's rank among its predictions, from 0 to 1; uniform if they are calibrated."""
-    outcome, arm = part.batch.outcome, part.reduced(part.decoded.observed)
+    outcome, arm = part.batch.outcome, part.factual
     with seeded(*key):
         noise = torch.randn(RANK_DRAWS, *outcome.shape, len(arm.sides))
         jitter = torch.rand(outcome.shape)
