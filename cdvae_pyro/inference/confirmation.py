@@ -1,5 +1,6 @@
 """Letting held-out units say how much of the spread in effects is real."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -125,15 +126,18 @@ def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tenso
 def _shares(rows: Rows) -> Tensor:
     """How much to keep of the additive terms', the hidden layers' and u's parts."""
     terms = (rows.contrast[..., None] * rows.sources).sum(1).double()
-    additive, deep, latent = (_real_share(rows, term) for term in terms.T[:3])
+    # How many standard errors the held-out likelihood gains from u's part. Misfit can raise that
+    # too, so it only tilts the odds, by no more than a precise test overrules.
+    gains = rows.unit.bincount(rows.gain[:, 0].double())
+    z = gains.sum() / (gains.norm() + 1e-15)
+    tilts = 0, 0, float((z * z.abs()).clamp(-4, 4))
+    additive, deep, latent = map(partial(_real_share, rows), terms.T, tilts)
     # The past may show next to nothing of u's part, as when treatment never stops or never changes.
-    # The held-out likelihood then decides, by how many standard errors it gains from that part.
+    # That gain then decides by itself.
     past, whole = rows.information.double() @ terms[:, 2:] ** 2
     shown = past**2 / (past**2 + (LITTLE * whole) ** 2 + 1e-30)
-    gains = rows.unit.bincount(rows.gain[:, 0].double())
-    z = (gains.sum() / (gains.norm() + 1e-15)).clamp(min=1)
     scale = rows.gain.sum(0).softmax(0) @ torch.tensor(SCALES)
-    real = shown * latent + (1 - shown) * (1 - z**-2)
+    real = shown * latent + (1 - shown) * (1 - z.clamp(min=1) ** -2)
     # That is a share of the estimates. Where records reveal little of u they go with the square of
     # the loadings, so its root shrinks them enough, and keeps the intervals open.
     revealed = (whole / (rows.information @ rows.variance + 1e-30)).clamp(max=1)
@@ -141,10 +145,11 @@ def _shares(rows: Rows) -> Tensor:
     return torch.stack([additive, deep, latent]).float()
 
 
-def _real_share(rows: Rows, term: Tensor) -> Tensor:
+def _real_share(rows: Rows, term: Tensor, tilt: float) -> Tensor:
     """The posterior mean of the share of a term that is real, with errors clustered by unit.
 
-    Beforehand it is as likely to be none as all, or anything between.
+    Beforehand it is as likely to be none as all, or anything between, but for a ``tilt`` in the
+    log odds of all against none.
     """
     total = (rows.information * term**2).sum() + 1e-30
     slope = (rows.score * term).sum() / total
@@ -153,4 +158,5 @@ def _real_share(rows: Rows, term: Tensor) -> Tensor:
     variance = 2 * (by_unit @ by_unit) / total**2
     shares, prior = torch.linspace(0, 1, 51).double(), torch.ones(51)
     prior[[0, -1]] = len(prior) - 2
-    return shares @ (prior.log() - (shares - 1 - slope) ** 2 / (2 * variance + 1e-6)).softmax(0)
+    fit = tilt * shares - (shares - 1 - slope) ** 2 / (2 * variance + 1e-6)
+    return shares @ (prior.log() + fit).softmax(0)
