@@ -24,7 +24,7 @@ class Weighting:
     spread : float, optional
         Weights are drawn toward 1 until their standard deviation is at most this. Uneven weights
         cost precision, which small panels can least afford, so the default grows with the number
-        of units. ``math.inf`` leaves them as they are.
+        of units, and goes at least halfway. ``math.inf`` leaves them as they are.
     """
 
     spread: float | None = None
@@ -53,7 +53,9 @@ class Weighting:
         raw = self.raw(received.clamp(MARGIN, 1 - MARGIN), marginal.clamp(MARGIN, 1 - MARGIN))
         excess = raw / mean(raw).clamp(min=1e-12) - 1
         limit = WIDEST_SPREAD * units / (units + FEW_UNITS) if self.spread is None else self.spread
-        kept = (limit / mean(excess**2).sqrt().clamp(min=1e-12)).clamp(max=1)
+        # A few rows whose treatment is certain hardly raise the spread, but must still be learned.
+        most = 0.5 if self.spread is None else 1
+        kept = (limit / mean(excess**2).sqrt().clamp(min=1e-12)).clamp(max=most)
         return torch.where(counted, 1 + kept * excess, 1)
 
 

@@ -52,3 +52,9 @@ def test_certain_propensities_leave_weights_finite(name):
 def test_a_negative_spread_is_refused():
     with pytest.raises(cp.SettingError, match="spread"):
         cp.Overlap(spread=-1)
+
+
+def test_by_default_a_few_certain_rows_keep_half_their_weight():
+    received = torch.full((100, 50), 0.5).index_fill(1, torch.tensor([0]), 1.0)
+    weights = cp.Overlap()(received, received, received > 0, units=10_000)
+    assert weights.min().item() == pytest.approx(0.5, abs=0.01)
