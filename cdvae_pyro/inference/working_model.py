@@ -73,9 +73,9 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
     reach, mains = max((lengths**2).sum() / lengths.sum() / 2, NEAR + 1), len(kind.mains)
     ages = {i: age for i, age in _ages(records.encoding).items() if age < reach}
 
-    def rows(some: list[_Chunk], memory: Tensor | None) -> Rows:
+    def rows(memory: Tensor | None) -> Rows:
         found = []
-        for units, batch, law, _, contrasts, sides in some:
+        for units, batch, law, _, contrasts, sides in chunks:
             code = batch.previous_treatment[..., :mains]
             ever = (code + 1).where(code != 0, 0).cumsum(1) / 2
             course = ever - ever.where(code < 0, 0).cummax(1).values
@@ -94,9 +94,7 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
             found.append((unit, *(x[kept] * weight[kept, None] for x in both)))
         return Rows(*map(torch.cat, zip(*found, strict=True)))
 
-    # A first fit without the surprises says how they fade, for which a few rows will do.
-    plain = rows(chunks[:: sum(x.batch.present.numel() for x in chunks) // CHUNK_ROWS + 1], None)
-    random, traits = plain.random.double(), 1 + len(kind.groups)
+    random, traits = (plain := rows(None)).random.double(), 1 + len(kind.groups)
     information = (random.square().sum(0) + 1e-6) / (random != 0).sum(0).clamp(min=1)
     start = (0.5 / information.sqrt()).diag()
     start[-1, 0] = start[-1, -1]
@@ -105,7 +103,7 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
     # A treatment whose log odds follow a trait one for one adds a quarter to its precision.
     memory = (1 / (information * pilot.square().sum(1) + 1 / 4))[:traits].float()
     every = torch.tensor([*ages.values(), *[0] * mains, *[-1] * mains]).repeat(traits)
-    found = solve(rows(chunks, memory), len(every) + 3 * traits * mains, pilot.lerp(start, 0.2))
+    found = solve(rows(memory), len(every) + 3 * traits * mains, pilot.lerp(start, 0.2))
     steps = (surprises(law, batch, memory, "now")[0] for _, batch, law, *_ in chunks)
     sizes = torch.stack([x.diff(dim=1, prepend=0 * x[:, :1]).square().sum((0, 1)) for x in steps])
     spread = (found.root.square().sum(1)[:traits] * found.noise).sqrt()

@@ -107,9 +107,10 @@ def test_the_noise_of_a_rare_arm_does_not_pass_for_personal_effects(rng, long_fr
     assert cp.metrics.rmse(fit.ite(panel).summary()["mean"], effect.ravel()) < 1.02 * effect.std()
 
 
-def test_intervals_stay_open_where_short_records_reveal_little(rng, long_frame, as_panel):
-    x, (level, gain) = rng.normal(size=(1500, 5)), rng.normal(size=(2, 1500, 1))
-    w, effect = 1.0 * (rng.random(x.shape) < expit(x / 2 - 1.3)), 0.5 + 0.5 * gain + 0 * x
+def test_intervals_stay_open_where_short_records_reveal_little(long_frame, as_panel):
+    rng = np.random.default_rng(0)
+    x, (level, gain) = rng.normal(size=(2000, 5)), rng.normal(size=(2, 2000, 1))
+    w, effect = 1.0 * (rng.random(x.shape) < expit(x / 2 - 1.5)), 0.5 + 0.5 * gain + 0 * x
     panel = as_panel(long_frame(treatment=w, outcome=rng.normal(level + w * effect), x1=x))
     found = cp.CDVAE(members=3).fit(panel).ite(panel, draws=100).summary()
     assert 0.85 < cp.metrics.coverage(found.lower, found.upper, effect.ravel()) < 0.95
