@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.amortised import AmortisedGuide, Given
 from cdvae_pyro.guides.drifting import DriftingPosterior
-from cdvae_pyro.guides.kalman import Filter, messages_from_the_past
+from cdvae_pyro.guides.kalman import Filter, Pass, messages_from_the_past
 from cdvae_pyro.guides.messages import Evidence, Messages
 from cdvae_pyro.guides.static import StaticPosterior
 from cdvae_pyro.models.decoder import Arm, in_turn, inner
@@ -124,7 +124,7 @@ class EvidenceBelief:
         return draws[:, self._rows].permute(3, 0, 1, 2)
 
     def mean(self) -> Tensor:
-        mean = self._estimate(self.filter.run(self.shift))[..., 0] + self._centre
+        mean = self._estimate(self._data)[..., 0] + self._centre
         return mean[None, :, self._rows]
 
     def covariance(self) -> Tensor:
@@ -142,7 +142,11 @@ class EvidenceBelief:
         centre = self._components[1][:, -1:] @ self._centres.T
         return self.shift - self.precision * (self._loadings @ centre.mT)
 
-    @property
+    @cached_property
+    def _data(self) -> Pass:
+        return self.filter.run(self.shift)
+
+    @cached_property
     def _centre(self) -> Tensor:
         if not self._centres.any():
             return self._centres[:, 0]
@@ -153,10 +157,8 @@ class EvidenceBelief:
     def _components(self) -> tuple[Tensor, Tensor]:
         """What each component's mean adds to u, and the component's posterior probability."""
         run = self.filter.run(self.precision * (self._loadings @ self._centres))
-        own, data = (
-            torch.cat(r.innovations, -2).double() for r in (run, self.filter.run(self.shift))
-        )
+        own, data = (torch.cat(r.innovations, -2).double() for r in (run, self._data))
         variance = self.precision * (1 + self.precision * self.filter.spread)
-        gains = torch.where(variance > 0, own * (data - own / 2) / variance, 0)
+        gains = torch.add(data, own, alpha=-0.5) * own * torch.where(variance > 0, 1 / variance, 0)
         fit = gains.sum(1, keepdim=True) if self._given == "all" else gains.cumsum(1) - gains
         return self._centres - self._estimate(run), (self._logits + fit).softmax(-1).float()

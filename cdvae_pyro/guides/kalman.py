@@ -5,7 +5,7 @@ Each row tells about one number, loadings · u, so no matrix is ever inverted. P
 which is what ``given="past"`` consists of.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import repeat
 from typing import NamedTuple
@@ -69,21 +69,10 @@ class Filter:
 
     def run(self, shifts: Tensor) -> Pass:
         """Filter ``(..., time, column)`` shifts."""
-        mean = self.gains[0].new_zeros(
-            *shifts.shape[:-2], self.gains[0].shape[-2], shifts.shape[-1]
+        means, innovations = map(list, zip(*self._steps(shifts), strict=True))
+        return Pass(
+            [*means, torch.addcmul(means[-1], self.gains[-1], innovations[-1])], innovations
         )
-        result = Pass([], [])
-        for t, shift in enumerate(shifts.to(mean.dtype).unsqueeze(-2).unbind(-3)):
-            if self.decays is not None:
-                mean = self.decays[t] * mean
-            innovation = torch.addcmul(
-                shift, self.precisions[t], _dot(self.loadings[t], mean), value=-1
-            )
-            result.means.append(mean)
-            result.innovations.append(innovation)
-            mean = torch.addcmul(mean, self.gains[t], innovation)
-        result.means.append(mean)
-        return result
 
     def filtered(self, run: Pass) -> Tensor:
         """The mean of u given the rows before each, ``(..., time, latent, column)``."""
@@ -108,8 +97,19 @@ class Filter:
     def whitened(self, columns: Tensor) -> Tensor:
         """From ``precision * X``, a W with WᵀW = XᵀV⁻¹X, where V is the rows' joint covariance."""
         variance = self.precision * (1 + self.precision * self.spread)
-        innovations = torch.cat(self.run(columns).innovations, -2)
+        innovations = torch.cat([innovation for _, innovation in self._steps(columns)], -2)
         return innovations.mul_(torch.where(variance > 0, variance.rsqrt(), 0))
+
+    def _steps(self, shifts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The mean before each row, and that row's innovation."""
+        size = self.gains[0].shape[-2]
+        mean = self.gains[0].new_zeros(*shifts.shape[:-2], size, shifts.shape[-1])
+        for t, shift in enumerate(shifts.to(mean.dtype).unsqueeze(-2).unbind(-3)):
+            mean = mean if self.decays is None else self.decays[t] * mean
+            expected = _dot(self.loadings[t], mean)
+            innovation = torch.addcmul(shift, self.precisions[t], expected, value=-1)
+            yield mean, innovation
+            mean = torch.addcmul(mean, self.gains[t], innovation)
 
 
 def messages_from_the_past(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +33,12 @@ class Messages(NamedTuple):
 #: From messages to the mean and variance of each row's s under the posterior they imply.
 Marginals = Callable[[Messages], tuple[Tensor, Tensor]]
 
+_hermegauss = cache(np.polynomial.hermite_e.hermegauss)
+
 
 def hermite_rule(size: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Nodes and weights for a standard normal, along a new leading dimension of ``like``."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(size)
+    nodes, weights = _hermegauss(size)
     shape = (size, *[1] * like.dim())
     return like.new_tensor(nodes).view(shape), like.new_tensor(weights / weights.sum()).view(shape)
 

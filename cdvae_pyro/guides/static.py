@@ -28,16 +28,17 @@ class StaticPosterior(TorchDistribution):
     has_rsample = True
 
     def __init__(self, prior: Components, loadings: Tensor, messages: Messages) -> None:
-        self._dtype, self._loadings = loadings.dtype, loadings.double().unsqueeze(-3)
-        across = self._loadings.mT
-        weights, shifts = (part.double().unsqueeze(-2) for part in messages)
-        precision = (across * weights[..., None, :]) @ self._loadings
+        # One layout throughout: products of mixed ones are several times slower, also backward.
+        across = loadings.mT.unsqueeze(-3).to(torch.float64, memory_format=torch.contiguous_format)
+        self._dtype, self._across = loadings.dtype, across
+        weights, shifts = (part.double()[..., None, None, :] for part in messages)
+        precision = (across * weights) @ across.mT
         precision = precision + torch.diag_embed(1 / prior.variance)
         self._factor = torch.linalg.cholesky_ex(precision).L
 
         # The natural means of the data and of each component, whitened by the factor.
         pull = (prior.means / prior.variance[..., None, :]).mT.double()
-        natural = across @ shifts[..., None]
+        natural = (across * shifts).sum(-1, keepdim=True)
         natural = torch.cat([natural, pull.expand(*natural.shape[:-1], -1)], -1)
         whitened = torch.linalg.solve_triangular(self._factor, natural, upper=False)
         data, own = whitened[..., :1], whitened[..., 1:]
@@ -82,9 +83,9 @@ class StaticPosterior(TorchDistribution):
 
     def marginals(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of loadings · u in each row."""
-        mean, covariance = self._moments
-        variance = ((self._loadings @ covariance) * self._loadings).sum(-1)
-        return (self._loadings @ mean[..., None])[..., 0, :, 0], variance[..., 0, :].clamp(min=0)
+        (mean, covariance), across = self._moments, self._across
+        variance = ((covariance @ across) * across).sum(-2)
+        return (mean[..., None] * across).sum(-2)[..., 0, :], variance[..., 0, :].clamp(min=0)
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:

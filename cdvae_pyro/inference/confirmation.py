@@ -105,7 +105,7 @@ def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tenso
     whole = belief.filter.smoothed(belief.filter.run(belief.shift))[:, :: own.step, :, 0]
     latent, designs = (
         torch.stack(torch.broadcast_tensors(belief.mean()[0], whole), -1),
-        decoded.sides[side].designs()[1:],
+        decoded.sides[side].designs.matrices()[1:],
     )
     sources = [
         torch.cat([design @ weights, (effect[0, ..., None] * latent).sum(-2)], -1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.evidence import EvidenceGuide
 from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.gram import gram
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.inference.shrinkage import likeliest_variance
 from cdvae_pyro.models.decoder import in_turn
@@ -108,8 +109,7 @@ def _quadratic(
         for member, view in enumerate(views):
             if len(own := np.flatnonzero(folds[units] != member)):
                 some = batch.take(torch.tensor(own, device=weights.device))
-                rows = _whitened(view, some, kept).flatten(0, 1)
-                grams[member] += rows.T @ rows
+                grams[member] += gram(_whitened(view, some, kept).flatten(0, 1))
     ranks.add(grams)
     top = grams[:, : len(kept)]
     return [top[..., : len(kept)], top[..., -1], top[..., len(kept) : -1]]
@@ -124,7 +124,7 @@ def _whitened(member: Ensemble, batch: Batch, kept: Tensor) -> Tensor:
     for k, side in enumerate(sides):
         precision = belief.precision[:, k :: len(sides)]
         factors = [precision, *(precision * c[..., None] for c in side.contrasts(decoded.received))]
-        for factor, design in zip(factors, side.designs(), strict=True):
+        for factor, design in zip(factors, side.designs.matrices(), strict=True):
             own = factor * design
             scaled.append(in_turn([own if s is side else own.new_zeros(()) for s in sides], -2))
     if moves := [s.sum(s.received, list(s.moves)) for s in sides if s.moves is not None]:

@@ -56,9 +56,9 @@ class Optimiser(nn.Module):
             )  # fmt: skip
         return True
 
-    def mean_square(self, parameter: Tensor) -> Tensor:
-        """The recent mean of a parameter's squared gradient."""
-        return self._squares[parameter] / (1 - (1 - 1 / GRADIENT_MEMORY) ** self.taken)
+    def mean_squares(self) -> dict[Tensor, Tensor]:
+        """The recent mean of each parameter's squared gradient."""
+        return self._by_parameter(self.moments[1] / (1 - (1 - 1 / GRADIENT_MEMORY) ** self.taken))
 
     def average(self) -> None:
         """Add the current iterate to the average."""

@@ -45,9 +45,10 @@ class Relevance:
         """Let the priors have their share of the optimiser's last step, and now and then learn."""
         # The average of the iterates is what is judged, so it must first have forgotten its start.
         learning = optimiser.taken >= 2 * ITERATE_MEMORY and optimiser.taken % 5 == 0
+        squares = optimiser.mean_squares()
         for layer in self.layers:
-            square = optimiser.mean_square(layer.weight)
-            layer.shrink(rate / (square.sqrt() + 1e-8))
+            square = squares[layer.weight]
+            layer.shrink(rate, square.sqrt().add_(1e-8))
             if learning:
                 # Squares count half, as in Akaike's criterion: batches' noise adds to them, and
                 # hidden layers would go on to build on whatever chance let through.

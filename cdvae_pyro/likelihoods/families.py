@@ -134,7 +134,7 @@ class Poisson(Likelihood):
     support = "count"
 
     def distribution(self, eta: Tensor) -> TorchDistribution:
-        return dist.Poisson(_bounded(eta).exp(), validate_args=False)
+        return _Poisson(_bounded(eta).exp(), validate_args=False)
 
 
 class NegativeBinomial(Likelihood):
@@ -160,6 +160,13 @@ class ZeroInflatedPoisson(Likelihood):
         # Training starts with few extra zeros, and the log odds may move quickly from there.
         rate, gate_logits = torch.broadcast_tensors(_bounded(eta).exp(), 2 * gate - 2)
         return dist.ZeroInflatedPoisson(rate, gate_logits=gate_logits, validate_args=False)
+
+
+class _Poisson(dist.Poisson):
+    """Takes each count's factorial once, and not for every member and node, as torch's does."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return value * self.rate.log() - self.rate - (value + 1).lgamma()
 
 
 def _bounded(log_mean: Tensor) -> Tensor:

@@ -6,23 +6,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import starmap
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from cdvae_pyro.likelihoods import Likelihood
+from cdvae_pyro.models.designs import Designs
 from cdvae_pyro.models.layers import Column
 from cdvae_pyro.terms import Batch
 from cdvae_pyro.terms.outcome import OutcomeScale
 
 #: What all units share, by name: the values of a decoder's sites and, for posterior draws, the
-#: ``"layer"`` of :class:`Decoded` and the weights of the ``"transition"``. Under lasting
+#: ``"layer"`` of :class:`Designs` and the weights of the ``"transition"``. Under lasting
 #: confounding it may also hold the ``"traits"`` that treatments imply, and the ``"doubt"`` of them.
 Theta = dict[str, Tensor]
-#: Some columns of a design, ``([member,] unit, time, weight)``, and what each row of them is times.
-Block = tuple[Tensor, Tensor | float]
 
 
 class Decoder(nn.Module):
@@ -144,14 +142,11 @@ class Decoded:
     #: The terms of φ that each effect multiplies.
     effects: tuple[tuple[int, ...], ...]
     recorded: Tensor  # the batch's own treatments
-    #: Returns what each part's offset is linear in, in the order of the decoder's ``last_layer()``.
-    blocks: Callable[[], list[list[Block]]]
+    designs: Designs
     #: Maps φ(w) and u to the part of η that is not linear in u, if any.
     curve: Callable[[Tensor, Tensor], Tensor] | None = None
     #: A recurrent history's state after the last column.
     state: Tensor | None = None
-    #: Draws of the last layer's departure from its estimate, if any.
-    layer: Tensor | None = None  # (draw, weight)
     #: The parts before lasting confounding moved their offsets, and draws of the error in that.
     unmoved: tuple[Tensor, ...] | None = None
     moves: Tensor | None = None  # (part, draw, unit, time)
@@ -225,7 +220,7 @@ class Decoded:
         return total
 
     def departure(self, basis: Tensor) -> Tensor:
-        """What :attr:`layer` adds to η under these values of φ, ``(draw, unit, time)``."""
+        """What the last layer's draws add to η under these values of φ, ``(draw, unit, time)``."""
         moved = self.sum(basis, self._departures)
         return moved if self.reach == math.inf else moved.clamp(-self.reach, self.reach)
 
@@ -238,14 +233,6 @@ class Decoded:
         size = self.parts[0].shape[-1]
         free = torch.arange(size, device=self.recorded.device) < size - len(self.names)
         return replace(self, parts=tuple(torch.where(free, x, x.detach()) for x in self.parts))
-
-    def designs(self) -> list[Tensor]:
-        """One member's :attr:`blocks` side by side, ``(unit, time, weight)`` for each part."""
-        shape = *self.received.shape[:-1], -1
-        return [
-            torch.cat([(x * factor).expand(1, *shape)[0] for x, factor in part], -1)
-            for part in self.blocks()
-        ]
 
     def _phi(self, treatment: Tensor | float) -> Tensor:
         return self.basis(torch.as_tensor(treatment).to(self.recorded))
@@ -262,26 +249,12 @@ class Decoded:
             predictors = {n: total([arm.predictors[n] for arm in arms]) for n in self.names}
         if self.hurdle is not None:
             predictors = predictors | {"hurdle": self.hurdle._predictor(given, latent)[0]}
-        return eta if self.layer is None else self.departure(basis).add_(eta), predictors
+        return eta if self.designs.layer is None else self.departure(basis).add_(eta), predictors
 
     @cached_property
     def _departures(self) -> list[Tensor]:
-        found = self._through_the_layer()
+        found = self.designs.departures
         return found if self.moves is None else list(map(torch.add, found, self.moves))
-
-    def _through_the_layer(self) -> list[Tensor]:
-        assert self.layer is not None
-        if self.received.dim() == 3:  # All draws share their rows, so one product serves.
-            designs = self.designs()
-            pairs = zip(designs, self.layer.split([x.shape[-1] for x in designs], -1), strict=True)
-            return [(design @ layer.T).permute(2, 0, 1) for design, layer in pairs]
-        parts = self.blocks()
-        layers = iter(self.layer[:, None].split([x.shape[-1] for p in parts for x, _ in p], -1))
-
-        def moved(columns: Tensor, factor: Tensor | float) -> Tensor:
-            return (next(layers) @ columns.flatten(-3, -2).mT).view(*columns.shape[:-1], 1) * factor
-
-        return [reduce(torch.add, starmap(moved, part))[..., 0] for part in parts]
 
     def _split(self, values: Tensor, curve: Callable[[Tensor], Tensor] | None = None) -> Arm:
         extra = len(self.names)

@@ -62,9 +62,10 @@ class Dense(nn.Module):
         """State the prior variance of some weights."""
         self.variance[:, inputs, outputs], self.learned[inputs, outputs] = variance, False
 
-    def shrink(self, step: Tensor) -> None:
-        """Follow the prior's gradient by these step sizes, implicitly so as not to overshoot."""
-        self.weight.div_(1 + step / self.variance)
+    def shrink(self, rate: float, size: Tensor) -> None:
+        """Follow the prior's gradient in steps of ``rate / size``, implicitly: none overshoots."""
+        stiffness = size * self.variance
+        self.weight.mul_(stiffness).div_(stiffness.add_(rate))
 
     def forward(self, inputs: Tensor, weight: Tensor | None = None) -> Tensor:
         """``([member,] unit, time, input)`` to ``(member, unit, time, output)``."""
@@ -98,20 +99,24 @@ class Curves(Dense):
 
     reads: Tensor
     knots: Tensor
+    #: Each bump's mean under a standard normal.
+    means: Tensor
 
     def __init__(self, members: int, plan: Bumps, outputs: int) -> None:
         super().__init__(members, [str(i) for _ in plan.knots for i in plan.reads], outputs)
         self.plan = plan
         self.register_buffer("reads", torch.tensor(plan.reads, dtype=torch.long), persistent=False)
-        self.register_buffer("knots", torch.tensor(plan.knots)[:, None, None], persistent=False)
+        knots, width = torch.tensor(plan.knots)[:, None, None], plan.width
+        means = (-(knots**2) / (2 + 2 * width**2)).exp() / (1 + width**-2) ** 0.5
+        self.register_buffer("knots", knots, persistent=False)
+        self.register_buffer("means", means, persistent=False)
 
     def basis(self, inputs: Tensor) -> Tensor:
-        """The bumps, less their mean under a standard normal, ``(..., unit, time, bump)``."""
+        """The bumps, less their means, ``(..., unit, time, bump)``."""
         width = self.plan.width
         distance = inputs.flatten(0, -2).T.index_select(0, self.reads) - self.knots
-        mean = (-(self.knots**2) / (2 + 2 * width**2)).exp() / (1 + width**-2) ** 0.5
         # The floor keeps exp() clear of subnormal numbers, which are slow.
-        bumps = distance.square_().mul_(-0.5 / width**2).clamp_(min=-32).exp_().sub_(mean)
+        bumps = distance.square_().mul_(-0.5 / width**2).clamp_(min=-32).exp_().sub_(self.means)
         return bumps.mul_(self.plan.height).flatten(0, 1).T.unflatten(0, inputs.shape[:-1])
 
 

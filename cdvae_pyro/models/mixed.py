@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
 from cdvae_pyro.models.architecture import Linear
-from cdvae_pyro.models.decoder import Block, Decoded, Decoder, Theta
+from cdvae_pyro.models.decoder import Decoded, Decoder, Theta
+from cdvae_pyro.models.designs import Block, Designs
 from cdvae_pyro.models.layers import Column, Dense
 from cdvae_pyro.terms import Batch, Encoding
 
@@ -92,8 +93,10 @@ class MixedDecoder(Decoder):
             parts.append(pad(gain, (0, parts[0].shape[-1] - 1)))
             blocks.append([(designs[0][..., :1], 1.0)])
         terms = (0.0,) * (len(parts) - 1), tuple((k,) for k in range(len(parts) - 1))
-        rest = self.predictors, self.basis, *terms, batch.treatment, lambda: blocks
-        return Decoded(tuple(parts), *rest, layer=theta.get("layer"))
+        linear_in = Designs(lambda: blocks, batch.present.shape, theta.get("layer"))
+        return Decoded(
+            tuple(parts), self.predictors, self.basis, *terms, batch.treatment, linear_in
+        )
 
     def priors(self) -> dict[str, TorchDistribution]:
         own = self.plan.priors

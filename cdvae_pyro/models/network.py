@@ -7,7 +7,8 @@ from pyro.distributions import Normal, TorchDistribution
 from torch import Tensor, nn
 
 from cdvae_pyro.models.architecture import Network
-from cdvae_pyro.models.decoder import Block, Decoded, Decoder, Theta
+from cdvae_pyro.models.decoder import Decoded, Decoder, Theta
+from cdvae_pyro.models.designs import Block, Designs
 from cdvae_pyro.models.heads import ForEachTerm, Heads
 from cdvae_pyro.models.layers import CalendarTerm, Column, Curves, Dense, bounded
 from cdvae_pyro.models.members import PerMember
@@ -117,6 +118,7 @@ class NetworkDecoder(Decoder):
             ]
             parts.append(torch.cat(columns, 1).movedim(1, -1))
             units.append(self.spread * stretch)
+        blocks = partial(self._blocks, batch, linear, hidden, bumps, units)
         return Decoded(
             tuple(parts),
             self.predictors,
@@ -124,10 +126,9 @@ class NetworkDecoder(Decoder):
             plan.centre,
             plan.effects,
             batch.treatment,
-            blocks=partial(self._blocks, batch, linear, hidden, bumps, units),
+            Designs(blocks, batch.present.shape, theta.get("layer")),
             curve=None if self.linear else partial(self._run_heads, hidden),
             state=state,
-            layer=theta.get("layer"),
         )
 
     def state_after(self, batch: Batch) -> Tensor | None:

@@ -39,7 +39,7 @@ class Gathering:
     def __init__(
         self, posterior: Posterior, asked: Sequence[Sides], everyone: bool = False
     ) -> None:
-        self._posterior, self._asked, self._everyone = posterior, asked, everyone
+        self._asked, self._everyone = asked, everyone
         kind = posterior.blueprint.encoding.treatment
         self._dosed = [moves_a_dose(kind, sides) for sides in asked]
         self._rows, self._found = list[Tensor](), [list[list[Tensor]]() for _ in asked]
@@ -47,7 +47,7 @@ class Gathering:
     @torch.no_grad()
     def add(self, part: HeldOut) -> HeldOut:
         """Score a part's complete rows, and hand it on."""
-        judge, complete = self._posterior.judge(part.batch), part.batch.observed
+        judge, complete = part.judge, part.batch.observed
         moments = Moments(part) if any(self._dosed) else None
         self._rows.append(part.rows[complete])
         shared = part.batch.outcome, part.selection()

@@ -22,7 +22,8 @@ def disagreement(
     of its ``belief``, and take their prior for normal.
     """
     model, guide = ensemble.model, EvidenceGuide(ensemble.model)
-    decoded, moments = model.decode(batch), model.prior.components().moments()
+    law, moments = model.propensity(batch), model.prior.components().moments()
+    decoded = model.decode(batch, law=law)
     mean, variance = (moment.expand(model.members, 1, 1, -1) for moment in moments)
     arm = decoded.observed.linearised()
     if isinstance(belief, EvidenceBelief):
@@ -35,7 +36,7 @@ def disagreement(
     else:  # An encoder serves all its members at once.
         latent = ensemble.guide.belief(batch, arm, "past").mean()
     if model.lasting is not None:
-        traits = model.lasting.traits(model.propensity(batch), batch, "past")
+        traits = model.lasting.traits(law, batch, "past")
         decoded = moved(decoded, model.encoding.treatment, traits, None)
     arms = map(decoded.arm, sides)
     on, off = (Outcome(model.likelihood, *each.at(latent)).mean for each in arms)

@@ -13,6 +13,7 @@ from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.models.decoder import Arm, Decoded
 from cdvae_pyro.models.lasting import shifts
 from cdvae_pyro.models.treatment_law import TreatmentLaw
+from cdvae_pyro.queries.support import Judge
 from cdvae_pyro.terms import Batch
 
 
@@ -29,6 +30,7 @@ class HeldOut:
     units: np.ndarray
     #: Each cell's position among the panel's sorted rows.
     rows: Tensor  # (unit, time)
+    judge: Judge
 
     @cached_property
     def decoded(self) -> Decoded:

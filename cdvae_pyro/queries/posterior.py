@@ -66,7 +66,8 @@ class Posterior:
     def held_out(self, records: Records, units: np.ndarray | None = None) -> Iterator[HeldOut]:
         """Every unit, or those given, once. A lone member also serves the units it trained on."""
         for fold, chunk in self.ensemble.by_fold(records, CHUNK_ROWS, units):
-            yield HeldOut(self.folds[fold], records.batch(chunk), chunk, records.rows(chunk)[0])
+            batch, rows = records.batch(chunk), records.rows(chunk)[0]
+            yield HeldOut(self.folds[fold], batch, chunk, rows, self.judge(batch))
 
     @property
     def cross_fitted(self) -> bool:
@@ -155,9 +156,8 @@ class Posterior:
     def _noise(self, records: Records, units: np.ndarray, draws: int, seed: int) -> Tensor:
         """Each unit has its own stream, so its draws do not depend on who else is in the panel."""
         sizes = [self.members[0].guide.noise_size(n) for n in records.panel.lengths[units].tolist()]
-        noise = np.zeros((len(units), max(sizes), draws), np.float32)
+        noise = np.full((len(units), max(sizes), draws), 0.5, np.float32)
         for block, size, key in zip(noise, sizes, records.panel.keys[units].tolist(), strict=True):
-            np.random.default_rng([seed, key, 1]).standard_normal(
-                out=block[:size], dtype=np.float32
-            )
-        return torch.from_numpy(noise)
+            np.random.default_rng([seed, key, 1]).random(out=block[:size], dtype=np.float32)
+        # Normal quantiles of whole arrays take half the time of NumPy's normal numbers.
+        return torch.from_numpy(noise).mul_(2).sub_(1 - 2**-24).erfinv_().mul_(2**0.5)

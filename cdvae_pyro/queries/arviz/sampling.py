@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.decoder import Outcome, inner
+from cdvae_pyro.models.lasting import moved
 from cdvae_pyro.models.mixed import MixedDecoder
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.drawn import Drawn
@@ -71,7 +72,9 @@ class PosteriorDraws:
         model = posterior.ensemble.model
         if model.members > 1 and not isinstance(model.decoder.sides[0], MixedDecoder):
             return 0
-        return _width(model) * len(layout.rows if model.latent.drifts else layout.units)
+        return (model.latent_dim + len(_shifted(model))) * len(
+            layout.rows if model.latent.drifts else layout.units
+        )
 
     @classmethod
     @torch.no_grad()
@@ -91,7 +94,9 @@ class PosteriorDraws:
         model = posterior.ensemble.model
         layer, latent = np.empty((draws, posterior.roots.shape[1])), None
         if size := cls.latent_size(posterior, layout):
-            latent = np.empty((draws, size)).reshape(draws, -1, _width(model))
+            latent = np.empty((draws, size)).reshape(
+                draws, -1, model.latent_dim + len(_shifted(model))
+            )
 
         for units in records.chunks(max(CHUNK_VALUES // draws, 1), layout.units):
             rows, places = records.rows(units)[0], np.searchsorted(layout.units, units)
@@ -102,7 +107,8 @@ class PosteriorDraws:
                     layout.store(by_row[name][own], rows, batch, value)
 
                 if by_unit:
-                    terms = _one_step_ahead(drawn, rows)
+                    part = HeldOut(drawn.member, batch, units, rows, posterior.judge(batch))
+                    terms = _one_step_ahead(drawn, part)
                     log_likelihood[own, places] = terms.where(batch.observed, 0).sum(-1).numpy()
                 else:
                     layout.store(log_likelihood[own], rows, batch, _given_u(drawn, law))
@@ -142,20 +148,21 @@ def _quantities(
     return dict(zip(QUANTITIES, values, strict=True)), row.outcome
 
 
-def _width(model: Model) -> int:
-    """How many numbers :func:`_unit_values` has."""
+def _shifted(model: Model) -> list[tuple[int, int]]:
+    """The side and the part of each of a mixed model's intercepts that confounding moves."""
     sides = model.decoder.sides
-    shifted = model.lasting is not None and isinstance(sides[0], MixedDecoder)
-    return model.latent_dim + shifted * len(sides) * (1 + len(model.encoding.treatment.mains))
+    if model.lasting is None or not isinstance(sides[0], MixedDecoder):
+        return []
+    return [*np.ndindex(len(sides), 1 + len(model.encoding.treatment.mains))]
 
 
 def _unit_values(drawn: Drawn) -> Tensor:
     """u, and what confounding adds to a mixed model's intercepts, ``(draw, unit, value)``."""
-    model, values = drawn.member.model, list(drawn.latent[:, :, 0].unbind(-1))
-    for side in drawn.decoded.sides * (_width(model) > model.latent_dim):
+    values = list(drawn.latent[:, :, 0].unbind(-1))
+    for i, k in _shifted(drawn.member.model):
+        side = drawn.decoded.sides[i]
         assert side.unmoved is not None and side.moves is not None
-        for k in range(1 + len(model.encoding.treatment.mains)):
-            values.append(((side.parts[k] - side.unmoved[k])[..., 0] + side.moves[k])[..., 0])
+        values.append(((side.parts[k] - side.unmoved[k])[..., 0] + side.moves[k])[..., 0])
     return torch.stack(values, -1)
 
 
@@ -173,19 +180,18 @@ def _given_u(drawn: Drawn, law: Outcome) -> Tensor:
     return found - drawn.member.model.encoding.outcome.log_jacobian(outcome)
 
 
-def _one_step_ahead(drawn: Drawn, rows: Tensor) -> Tensor:
+def _one_step_ahead(drawn: Drawn, part: HeldOut) -> Tensor:
     """log p(y_t | h_t, w_t, θ), ``(draw, unit, time)``. A unit's sum has u marginalised.
 
     A draw of the last layer moves η directly, and also through what earlier rows then say about u.
     """
-    batch, decoded = drawn.batch, drawn.decoded
-    if drawn.member.model.lasting is not None:  # No row may hear of later treatments.
-        decoded = drawn.member.model.decode(batch, {n: drawn.theta[n] for n in ("layer", "doubt")})
-    direct = decoded.departures()
-    part, size = HeldOut(drawn.member, batch, drawn.units, rows), drawn.member.guide.noise_size
+    batch, decoded, law = drawn.batch, drawn.decoded, part.propensity
+    if (lasting := drawn.member.model.lasting) is not None:  # No row may hear of later treatments.
+        decoded = moved(decoded, law.kind, lasting.traits(law, batch, "now"), drawn.theta["doubt"])
+    direct, size = decoded.departures(), drawn.member.guide.noise_size
     still = torch.zeros(batch.shape[0], size(batch.shape[1]), len(direct[0]))
-    moved = part.past.sample(still, direct) - part.past.sample(still, [0 * d for d in direct])
+    pulled = part.past.sample(still, direct) - part.past.sample(still, [0 * d for d in direct])
     pairs = zip(direct, decoded.observed.linearised().sides, strict=True)
-    moves = torch.stack([own + inner(side.loadings, moved) for own, side in pairs])
+    moves = torch.stack([own + inner(side.loadings, pulled) for own, side in pairs])
     pieces = moves.split(max(2 * CHUNK_ROWS // batch.shape.numel(), 1), 1)
     return torch.cat([part.log_density(list(piece)) for piece in pieces])

@@ -45,7 +45,9 @@ def diagnose(
         raise PanelError(
             "No row has both a treatment and an outcome, so there is nothing to check."
         )
-    scores, splits = gathering.scores(records)[1] if adjusted else [], []
+    move, splits = None, []
+    if adjusted:
+        move = design.largest_move(contrasts, gathering.scores(records)[1], encoding)
     for k, contrast in enumerate(contrasts):
         own = replace(found, **{name: getattr(found, name)[:, k] for name in SPLIT})
         named = f"For {contrast}, the worst of {len(contrasts)}: " if len(contrasts) > 1 else ""
@@ -57,9 +59,7 @@ def diagnose(
     verdicts = {
         "overlap": overlap,
         "balance": balanced,
-        "confounding": design.confounding(
-            found, run, design.largest_move(contrasts, scores, encoding)
-        ),
+        "confounding": design.confounding(found, run, move),
         "placebo": design.placebo(found),
         "calibration": _calibration(found),
         "outliers": _outliers(found),

@@ -83,7 +83,7 @@ def largest_move(
 ) -> tuple[str, float, float] | None:
     """The average that lasting confounding has moved most: its name, that move, and its error."""
     moves, scale = [], encoding.outcome.scale
-    for contrast, own in zip(contrasts, scores, strict=False):
+    for contrast, own in zip(contrasts, scores, strict=True):
         if not own.obstacle(contrast.names):
             terms, name = own.terms("all"), f" of {contrast}" * (len(contrasts) > 1)
             moves.append((name, scale * terms.adjustment, scale * terms.average().se))

@@ -61,8 +61,7 @@ class Measurements:
         found: dict[str, list[Tensor]] = defaultdict(list)
         means: dict[Ensemble, list[Tensor]] = defaultdict(list)
         for index, part in enumerate(parts):
-            batch, decoded = part.batch, part.decoded
-            judge = posterior.judge(batch)
+            batch, decoded, judge = part.batch, part.decoded, part.judge
             supported = torch.stack([judge.all(c.sides, batch.treatment) for c in contrasts], -1)
             whole = part.member.guide.belief(batch, decoded.observed, "all").mean()
             steps = pad(torch.eye(len(kind.terms))[:mains], (0, 0, 1, 0))
