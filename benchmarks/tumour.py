@@ -18,6 +18,7 @@ from scipy.special import expit
 import cdvae_pyro as cp
 from benchmarks.revision import ONE_THREAD, ROOT
 from benchmarks.task import Meter
+from benchmarks.tumour_bayes import BayesRule
 from benchmarks.yardstick import Yardstick
 from cdvae_pyro.simulate.tumour import LARGEST, Tumour
 
@@ -44,7 +45,7 @@ def cdvae(train: Tumour, seed: int) -> tuple[OneStep, Steps]:
     fit = cp.CDVAE().fit(train.panel, seed=seed, progress=False)
 
     def steps(test, rows, chemo, radio):
-        found = fit.forecast(histories(test, rows), {"chemo": chemo, "radio": radio}, draws=100)
+        found = fit.forecast(histories(test, rows), {"chemo": chemo, "radio": radio})
         return found.summary()["mean"].to_numpy().reshape(chemo.shape)
 
     return lambda test, arm: fit.predict(test.panel, arm, draws=200).summary(), steps
@@ -59,6 +60,11 @@ def yardstick(train: Tumour, seed: int) -> tuple[OneStep, Steps]:
         return pd.DataFrame({"mean": fit.volumes(test.frame, before, *plans)[:, 0]})
 
     return one_step, lambda test, *plans: fit.volumes(test.frame, *plans)
+
+
+def bayes(train: Tumour, seed: int) -> tuple[None, Steps]:
+    rule = BayesRule(seed)
+    return None, lambda test, *plans: rule.volumes(test.frame, *plans)
 
 
 def recurrent(estimator: type, train: Tumour, seed: int) -> tuple[OneStep, Steps]:
@@ -76,6 +82,7 @@ def recurrent(estimator: type, train: Tumour, seed: int) -> tuple[OneStep, Steps
 METHODS = {
     "cdvae": cdvae,
     "yardstick": yardstick,
+    "bayes": bayes,
     "rmsm": lambda train, seed: recurrent(cp.baselines.RMSM, train, seed),
     "crn": lambda train, seed: recurrent(cp.baselines.CRN, train, seed),
 }
@@ -129,6 +136,8 @@ def cell(method: str, gamma: int, seed: int) -> dict[str, float]:
     with meter.timing("fit"):
         one_step, steps = METHODS[method](train, seed)
     test = Tumour(1_000, seed=[seed, gamma, 1], chance=expit(-gamma / 2), first_day=True)
+    if one_step is None:
+        return score_plans(steps, test, seed)
     ruled = Tumour(1_000, seed=[seed, gamma, 2], confounding=gamma, first_day=True)
     by_rule = {f"{name}, by the rule": x for name, x in score_one_step(one_step, ruled).items()}
     return (

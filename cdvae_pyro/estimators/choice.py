@@ -6,6 +6,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch.distributions import Distribution, Gamma, Normal, StudentT
 
+from cdvae_pyro.inference.significance import z_score
 from cdvae_pyro.likelihoods.links import LINKS
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms.outcome import regrowth
@@ -54,8 +55,7 @@ def suited_family(panel: Panel) -> str:
     if "hurdle" in possible and apart and not small and not capped:
         return "hurdle_" + _best_on_log_scale(panel)[1]
     if "count" in possible and counted and not capped:
-        adding = _adding(panel)  # by Vuong's test, with units as clusters
-        return plain if adding.sum() > 2 * np.linalg.norm(adding) else "negative_binomial"
+        return plain if z_score(_adding(panel)) > 2 else "negative_binomial"  # by Vuong's test
 
     scaled = errors / sizes - np.median(errors / sizes)
     shorter, longer = np.sort(np.abs(np.quantile(scaled, [0.1, 0.9])))
@@ -64,7 +64,7 @@ def suited_family(panel: Panel) -> str:
         laws = Normal(0, scaled.std()), StudentT(3, 0, quartile / stdtrit(3, 0.75))
         additive = max(_density(law, scaled) for law in laws) - np.log(sizes).mean()
         (density, name), adding = _best_on_log_scale(panel), _adding(panel)
-        multiplies = adding.sum() < -3 * np.linalg.norm(adding)
+        multiplies = z_score(adding) < -3
         if lopsided or density > additive + (-MARGIN if multiplies else MARGIN):
             return plain if adding.sum() > ADDS else name
     # A Student-t would follow the bulk of lopsided errors, or a value that recurs, not the mean.

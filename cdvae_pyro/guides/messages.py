@@ -16,9 +16,10 @@ from cdvae_pyro.likelihoods import Bernoulli, Likelihood
 from cdvae_pyro.models.decoder import Arm, in_turn
 from cdvae_pyro.terms import Batch
 
-#: The width over which a log-density is smoothed before anything is known, and the least ever.
-FIRST_WIDTH, LEAST_WIDTH = 0.3, 1e-4
-LEAST_PRECISION = 1e-6
+#: The width over which a log-density is smoothed before anything is known.
+FIRST_WIDTH = 0.3
+#: The least variance, and the least precision.
+TINY = 1e-8
 #: The most that one pass may move η on a log or logit scale.
 LONGEST_STEP = 2.0
 
@@ -161,10 +162,10 @@ class Evidence:
                     move = ((target - mean) * self.observed).abs().amax(-1, keepdim=True)
                     target = torch.lerp(mean, target, (LONGEST_STEP / move).clamp(max=1))
                 mean = target
-                slope, precision = self._expansion(mean, variance.sqrt().clamp(LEAST_WIDTH, 1.0))
+                slope, precision = self._expansion(mean, variance.clamp(TINY, 1.0).sqrt())
                 caution = 0.3 if step == passes - 1 else 1.0
                 least = caution * slope.abs() / ((home - mean).abs() + reach)
-                precision = precision.maximum(least).clamp(min=LEAST_PRECISION)
+                precision = precision.maximum(least).clamp(min=TINY)
         return self._about(mean + offset - self.offset, slope, precision)
 
     @torch.no_grad()
@@ -173,7 +174,7 @@ class Evidence:
 
         Returns the log predictive density of the outcome, and the new mean and variance of s.
         """
-        mean, variance = mean.double(), variance.double().clamp(min=LEAST_WIDTH**2)
+        mean, variance = mean.double(), variance.double().clamp(min=TINY)
 
         def alone(messages: Messages) -> tuple[Tensor, Tensor]:
             narrowed = variance / (1 + variance * messages.precision)
@@ -199,9 +200,9 @@ class Evidence:
 
     def matched(self, mean: Tensor, variance: Tensor) -> Messages:
         """The messages that take N(mean, variance) to the moments of :meth:`tilted`."""
-        variance = variance.clamp(min=LEAST_WIDTH**2)
+        variance = variance.clamp(min=TINY)
         _, new_mean, new_variance = self.tilted(mean, variance)
-        precision = (1 / new_variance - 1 / variance).clamp(min=LEAST_PRECISION)
+        precision = (1 / new_variance - 1 / variance).clamp(min=TINY)
         return self._about(new_mean, (new_mean - mean) / variance, precision)
 
     def _expansion(self, mean: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:

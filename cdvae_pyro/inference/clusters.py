@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.evidence import EvidenceGuide
 from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.significance import z_score
 from cdvae_pyro.models.members import stacked
 from cdvae_pyro.models.network import NetworkDecoder
 from cdvae_pyro.models.priors import GaussianMixture
@@ -19,26 +20,27 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
     mixture in a moment (extreme deconvolution: Bovy, Hogg and Roweis 2011).
     """
     model, (precision, shift, trains) = ensemble.model, _messages(ensemble, records)
-    identity, counted = torch.eye(model.latent_dim).double()[None], trains[..., None].double()
+    identity, counted = torch.eye(model.latent_dim).double()[None], trains[:, None].double()
     _, centres, normal = _posterior(precision, shift, 0 * identity[:, :1], identity)
     # The components start near the first few units.
-    means = 0.7 * centres[:, torch.arange(template.clusters) % trains.shape[1], :, 0]
+    means = 0.7 * centres[:, :, 0, torch.arange(template.clusters) % trains.shape[1]].mT
     logits, within = 0 * means[..., 0], 0.6 * identity
     for step in range(1, 61):
         covariance, centres, fit = _posterior(precision, shift, means, within)
-        fit = fit + logits.log_softmax(-1)[:, None]
-        gains = (fit.logsumexp(-1) - normal[..., 0])[~trains]
-        if step % 12 == 0 and not gains.sum() > 3 * gains.norm():
+        fit = fit + logits.log_softmax(-1)[..., None]
+        if step % 12 == 0 and z_score((fit.logsumexp(1) - normal[:, 0])[~trains]) <= 3:
             return False
-        shares = (fit.softmax(-1) * counted)[..., None, :]
-        sizes = shares.sum(1) + 1  # Each component also holds one imagined unit at 0.
-        found = (centres * shares).sum(1) / sizes
-        apart = centres - found[:, None]
-        scatter = ((apart * shares) @ apart.mT + covariance * counted[..., None]).sum(1)
+        shares = fit.softmax(1) * counted
+        sizes = shares.sum(-1) + 1  # Each component also holds one imagined unit at 0.
+        found = (centres * shares[:, None]).sum(-1) / sizes[:, None]
+        apart = centres.sub_(found[..., None]).mul_(shares.sqrt()[:, None]).flatten(2)
+        scatter = apart @ apart.mT + (counted @ covariance.flatten(2)).view(
+            len(apart), *within[0].shape
+        )
         # A little of the normal prior stays, since u also stands in for the decoder's own errors.
-        within = (scatter / counted.sum(1, keepdim=True)).lerp(identity, 0.01)
+        within = (scatter / counted.sum(-1, keepdim=True)).lerp(identity, 0.01)
         # EM creeps, and stepping nearly twice as far still converges.
-        logits, means = logits.lerp(sizes[:, 0].log(), 1.8), means.lerp(found.mT, 1.8)
+        logits, means = logits.lerp(sizes.log(), 1.8), means.lerp(found.mT, 1.8)
 
     # The components' common covariance is diagonal in its own axes, so u is turned to those.
     variance, axes = torch.linalg.eigh(within)
@@ -71,12 +73,17 @@ def _messages(ensemble: Ensemble, records: Records) -> list[Tensor]:
 def _posterior(
     precision: Tensor, shift: Tensor, means: Tensor, within: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each unit's covariance of u, and under each component its mean and its log likelihood."""
+    """Each unit's covariance of u, and under each component its mean and its log likelihood.
+
+    The means are ``(member, latent, component, unit)``, since long rows of units vectorise.
+    """
     inverse = torch.linalg.inv(within)
-    factor, pull = torch.linalg.cholesky_ex(precision + inverse[:, None]).L, inverse @ means.mT
-    root = torch.linalg.solve_triangular(factor, torch.eye(len(pull[0])).to(factor), upper=False)
-    covariance, natural = root.mT @ root, shift + pull[:, None]
-    centres = covariance @ natural
+    factor, pull = torch.linalg.cholesky_ex(precision + inverse[:, None]).L, means @ inverse
+    root = torch.linalg.solve_triangular(factor, torch.eye(len(inverse[0])).to(factor), upper=False)
+    covariance = root.mT @ root
+    own = (covariance * shift).sum(-2).mT.contiguous()
+    centres = (pull[:, None] @ covariance.permute(0, 2, 3, 1).contiguous()).add_(own[:, :, None])
     volume = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) + within.logdet()[:, None] / 2
-    fit = (natural * centres).sum(-2) - (pull * means.mT).sum(-2)[:, None]
-    return covariance, centres, fit / 2 - volume[..., None]
+    squares = (pull[..., None] * pull[..., None, :]).flatten(2) @ covariance.flatten(2).mT
+    fit = pull @ own + (squares - (pull * means).sum(-1, keepdim=True)) / 2
+    return covariance, centres, fit + ((shift[..., 0].mT * own).sum(1) / 2 - volume)[:, None]

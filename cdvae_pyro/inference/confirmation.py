@@ -1,5 +1,6 @@
 """Letting held-out units say how much of the spread in effects is real."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from cdvae_pyro.guides.evidence import EvidenceBelief, EvidenceGuide
 from cdvae_pyro.guides.messages import Messages
 from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.significance import z_score
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.network import NetworkDecoder
 from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
@@ -128,16 +130,15 @@ def _shares(rows: Rows) -> Tensor:
     terms = (rows.contrast[..., None] * rows.sources).sum(1).double()
     # How many standard errors the held-out likelihood gains from u's part. Misfit can raise that
     # too, so it only tilts the odds, by no more than a precise test overrules.
-    gains = rows.unit.bincount(rows.gain[:, 0].double())
-    z = gains.sum() / (gains.norm() + 1e-15)
-    tilts = 0, 0, float((z * z.abs()).clamp(-4, 4))
+    z = z_score(rows.unit.bincount(rows.gain[:, 0].double()))
+    tilts = 0, 0, math.copysign(min(z**2, 4), z)
     additive, deep, latent = map(partial(_real_share, rows), terms.T, tilts)
     # The past may show next to nothing of u's part, as when treatment never stops or never changes.
     # That gain then decides by itself.
     past, whole = rows.information.double() @ terms[:, 2:] ** 2
     shown = past**2 / (past**2 + (LITTLE * whole) ** 2 + 1e-30)
     scale = rows.gain.sum(0).softmax(0) @ torch.tensor(SCALES)
-    real = shown * latent + (1 - shown) * (1 - z.clamp(min=1) ** -2)
+    real = shown * latent + (1 - shown) * (1 - max(z, 1) ** -2)
     # That is a share of the estimates. Where records reveal little of u they go with the square of
     # the loadings, so its root shrinks them enough, and keeps the intervals open.
     revealed = (whole / (rows.information @ rows.variance + 1e-30)).clamp(max=1)

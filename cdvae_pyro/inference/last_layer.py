@@ -15,9 +15,6 @@ from cdvae_pyro.models.decoder import in_turn
 from cdvae_pyro.models.layers import Column
 from cdvae_pyro.terms import CHUNK_ROWS, SAMPLE_ROWS, Batch, Records
 
-#: How many weights of bends, interactions and single arms have a posterior.
-MOST_MINOR = 300
-
 
 @torch.no_grad()
 def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor:
@@ -38,13 +35,12 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     def marked(which: Callable[[int, list[Column]], bool]) -> Tensor:
         return torch.cat([torch.full_like(c.learned, which(k, p)) for k, p in parts for c in p])
 
-    # An effect that is shrunk even in its intercept, such as a bend, may well be absent. Their
-    # intercepts and largest weights take part, and the others stay as training left them.
+    # An effect that is shrunk even in its intercept, such as a bend, may well be absent. Only that
+    # intercept takes part: the other weights' doubts add up to far more than their errors.
     minor = marked(lambda k, part: k > 0 and bool(part[0].learned[:1].any()))
     spare = minor.clone()
     spare[np.cumsum([0, *(sum(len(c.learned) for c in part) for _, part in parts[:-1])])] = False
-    size = weights.square().mean(0).where(spare, torch.inf)
-    kept = size.argsort(descending=True)[: int((~spare).sum()) + MOST_MINOR].sort().values
+    kept = (~spare).nonzero()[:, 0]
 
     hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
     natural = gradient[..., None] + hessian @ weights[:, kept, None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.amortised import Given
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
+from cdvae_pyro.models.decoder import Theta
 from cdvae_pyro.models.lasting import moved
 from cdvae_pyro.queries.disagreement import disagreement
 from cdvae_pyro.queries.drawn import Drawn, Shares, by_row
@@ -133,25 +134,29 @@ class Posterior:
         )
         for place, index in enumerate(indices[:draws]):
             member, own = self.members[index], slice(place, None, len(indices))
-            model, layer = member.model, torch.from_numpy(layers[own]) * (not certain)
-            width = layer.shape[1] - model.doubts
-            if self.samples is not None:  # A draw of NUTS is a last layer already.
-                layer[:, :width] = 0
-            theta = {"layer": layer @ self.roots[index % len(self.roots)].T}
-            theta["doubt"] = layer[:, width:]
+            model, theta = member.model, {} if certain else self._parameters(index, layers[own])
             law = None if model.lasting is None else model.propensity(batch)
             decoded = factual = model.decode(batch, theta, law=law)
             belief = member.guide.belief(batch, factual.observed, given)
-            latent = belief.sample(noise[..., own], factual.departures())
+            still = [0 * side.offset for side in factual.observed.sides]
+            latent = belief.sample(noise[..., own], still if certain else factual.departures())
             if model.lasting and law:
                 traits = model.lasting.traits(law, batch, given)
-                decoded = moved(factual, law.kind, traits, theta["doubt"])
+                decoded = moved(factual, law.kind, traits, theta.get("doubt"))
                 theta["traits"] = traits[:, :, -1:]
             key = (seed, index, int(records.panel.keys[units[0]]))
             others = partial(disagreement, self.ensemble, batch, factual, belief, draws)
             doubt = others if only is not None and given == "past" else None
             factual = factual if given == "past" else decoded
             yield own, Drawn(member, units, batch, theta, decoded, latent, key, doubt, factual)
+
+    def _parameters(self, member: int, normal: np.ndarray) -> Theta:
+        """Draws of a last layer, and of the error in any lasting confounding, from this noise."""
+        noise = torch.tensor(normal)
+        width = noise.shape[1] - self.ensemble.model.doubts
+        if self.samples is not None:  # A draw of NUTS is a last layer already.
+            noise[:, :width] = 0
+        return {"layer": noise @ self.roots[member % len(self.roots)].T, "doubt": noise[:, width:]}
 
     def _noise(self, records: Records, units: np.ndarray, draws: int, seed: int) -> Tensor:
         """Each unit has its own stream, so its draws do not depend on who else is in the panel."""

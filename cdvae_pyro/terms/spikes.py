@@ -8,8 +8,8 @@ from cdvae_pyro.panel.panel import Panel
 #: A spike is this many times farther from the median than any ordinary value. A long tail,
 #: however heavy, has no such gap.
 GAP = 10.0
-#: At most this share of the values can be spikes, of at least this many.
-LARGEST_SHARE, FEWEST_ROWS = 0.02, 100
+#: At most this share of the values can be spikes.
+LARGEST_SHARE = 0.02
 
 
 def find_spikes(panel: Panel, values: np.ndarray | None = None) -> np.ndarray:
@@ -19,10 +19,9 @@ def find_spikes(panel: Panel, values: np.ndarray | None = None) -> np.ndarray:
     """
     values = panel.outcome if values is None else values
     rows = np.flatnonzero(~np.isnan(values))
-    if len(rows) < FEWEST_ROWS:
+    if not (most := int(LARGEST_SHARE * len(rows))):
         return rows[:0]
     distance = np.abs(values[rows] - np.median(values[rows]))
-    most = int(LARGEST_SHARE * len(rows))
     farthest = np.sort(np.partition(distance, -most - 1)[-most - 1 :])
     gaps = np.flatnonzero((farthest[1:] > GAP * farthest[:-1]) & (farthest[0] > 0))
     if not len(gaps):

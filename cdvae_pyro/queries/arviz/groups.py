@@ -12,7 +12,7 @@ from cdvae_pyro.arguments import check_choice, check_size
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.models.mixed import MixedDecoder
 from cdvae_pyro.panel.panel import Panel
-from cdvae_pyro.queries.arviz.sampling import Layout, PosteriorDraws, prior_draws
+from cdvae_pyro.queries.arviz.sampling import QUANTITIES, Layout, PosteriorDraws, prior_draws
 from cdvae_pyro.queries.coefficients import fixed_effects, random_effects, variance_components
 from cdvae_pyro.queries.draws import row_labels
 from cdvae_pyro.queries.posterior import Posterior
@@ -22,8 +22,6 @@ from cdvae_pyro.version import __version__
 
 #: Each draw from the prior is a network of its own, so there are fewer of them.
 MOST_PRIOR_DRAWS = 100
-#: The arrays of one value per row and draw, with one more for the prior's.
-ARRAYS = 5
 
 
 def to_arviz(
@@ -39,8 +37,8 @@ def to_arviz(
     panel, layout = records.panel, Layout.of(records.panel)
     if not len(layout.rows):
         raise PanelError("No row has both a treatment and an outcome, so ArviZ has nothing to use.")
-    check_size(
-        (arrays := ARRAYS + len(contrasts) - 1) * len(layout.rows)
+    check_size(  # The log-likelihood takes one array more, and the prior's about one.
+        (arrays := len(QUANTITIES) + len(contrasts) + 1) * len(layout.rows)
         + PosteriorDraws.latent_size(posterior, layout),
         draws,
         f"The export holds {arrays} values per row and draw: ask for fewer draws, or take some "

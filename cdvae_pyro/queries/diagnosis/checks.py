@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import ndtr
 
 from cdvae_pyro.errors import PanelError
+from cdvae_pyro.inference.significance import z_score
 from cdvae_pyro.queries.averages import Gathering
 from cdvae_pyro.queries.diagnosis import design
 from cdvae_pyro.queries.diagnosis.findings import (
@@ -18,7 +19,6 @@ from cdvae_pyro.queries.diagnosis.findings import (
     Level,
     Run,
     Verdict,
-    z_score,
 )
 from cdvae_pyro.queries.diagnosis.measurements import Measurements
 from cdvae_pyro.queries.posterior import Posterior

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc
 
-from cdvae_pyro.queries.diagnosis.findings import SIGNIFICANCE, Level, Run, Verdict, z_score
+from cdvae_pyro.inference.significance import z_score
+from cdvae_pyro.queries.diagnosis.findings import SIGNIFICANCE, Level, Run, Verdict
 from cdvae_pyro.queries.diagnosis.measurements import Measurements, balanced_inputs
 from cdvae_pyro.queries.dose_scores import DoseScores
 from cdvae_pyro.queries.scores import Scores

@@ -1,6 +1,5 @@
 """What a diagnosis consists of."""
 
-import math
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,15 +15,6 @@ Level = Literal["ok", "note", "serious"]
 Verdict = tuple[Level, str, dict[str, float]]
 #: The p-value below which a test is reported as a finding.
 SIGNIFICANCE = 0.005
-#: With fewer units than this, clustered tests are not attempted.
-FEWEST_UNITS = 10
-
-
-def z_score(scores: np.ndarray) -> float:
-    """How many clustered standard errors the units' mean score is above 0."""
-    scores = scores.astype(np.float64)
-    size = math.sqrt((scores**2).sum())
-    return float(scores.sum() / size) if size > 0 and len(scores) >= FEWEST_UNITS else 0.0
 
 
 @dataclass(frozen=True)
