@@ -34,9 +34,7 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
         sizes = shares.sum(-1) + 1  # Each component also holds one imagined unit at 0.
         found = (centres * shares[:, None]).sum(-1) / sizes[:, None]
         apart = centres.sub_(found[..., None]).mul_(shares.sqrt()[:, None]).flatten(2)
-        scatter = apart @ apart.mT + (counted @ covariance.flatten(2)).view(
-            len(apart), *within[0].shape
-        )
+        scatter = apart @ apart.mT + torch.einsum("mu,muij->mij", counted[:, 0], covariance)
         # A little of the normal prior stays, since u also stands in for the decoder's own errors.
         within = (scatter / counted.sum(-1, keepdim=True)).lerp(identity, 0.01)
         # EM creeps, and stepping nearly twice as far still converges.

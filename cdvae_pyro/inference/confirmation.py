@@ -2,6 +2,8 @@
 
 import math
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.inference.significance import z_score
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.network import NetworkDecoder
-from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
+from cdvae_pyro.terms import Batch, Records
 
 #: The share of the variance of u's part that the past must show, for its test to count half.
 LITTLE = 0.05
@@ -53,8 +55,7 @@ def confirm(ensemble: Ensemble, records: Records) -> None:
 
 
 def _confirm(ensemble: Ensemble, records: Records, side: int) -> None:
-    decoder, folds = ensemble.model.decoder.sides[side], ensemble.folds(records.panel)
-    sample = records.sample()
+    decoder, views = ensemble.model.decoder.sides[side], ensemble.views()
     assert isinstance(decoder, NetworkDecoder)
     effects = decoder.last_layer()[1:]
     weights = torch.stack([torch.cat([x.weight[..., i] for x, i in own], -1) for own in effects], 1)
@@ -63,14 +64,13 @@ def _confirm(ensemble: Ensemble, records: Records, side: int) -> None:
     source_of[0] = 0  # The intercept is no departure.
 
     found, centres = [], weights.new_zeros(*weights.shape[:2], 4)
-    for member, view in enumerate(ensemble.views()):
-        chunks = records.chunks(CHUNK_ROWS, sample[folds[sample] == member])
-        split = weights[member, ..., None] * source_of
-        if parts := [_rows(view.model, records.batch(own), own, side, split) for own in chunks]:
-            rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
-            weight = (rows.information[:, None] * rows.contrast**2)[..., None]
-            centres[member] = (weight * rows.sources).sum(0) / weight.sum(0).clamp(min=1e-12)
-            found.append(rows._replace(sources=rows.sources - centres[member]))
+    for member, chunks in groupby(ensemble.unseen(records, records.sample()), itemgetter(0)):
+        model, split = views[member].model, weights[member, ..., None] * source_of
+        parts = [_rows(model, records.batch(units), units, side, split) for _, units in chunks]
+        rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
+        weight = (rows.information[:, None] * rows.contrast**2)[..., None]
+        centres[member] = (weight * rows.sources).sum(0) / weight.sum(0).clamp(min=1e-12)
+        found.append(rows._replace(sources=rows.sources - centres[member]))
     kept = _shares(Rows(*map(torch.cat, zip(*found, strict=True))))
 
     weights = weights * (1 - source_of @ (1 - kept[:2]))

@@ -26,7 +26,7 @@ from cdvae_pyro.models.priors import Prior, StandardNormal
 from cdvae_pyro.models.transition import Transition
 from cdvae_pyro.models.two_part import TwoPart
 from cdvae_pyro.panel.panel import Panel
-from cdvae_pyro.terms import Encoding, Records
+from cdvae_pyro.terms import CHUNK_ROWS, Encoding, Records
 
 #: A lone member holds out one of this many folds.
 LONE_FOLDS = 5
@@ -51,6 +51,11 @@ class Ensemble(nn.Module):
         owners = self.folds(records.panel)[units] % self.model.members
         for fold in range(self.model.members):
             yield from ((fold, chunk) for chunk in records.chunks(cells, units[owners == fold]))
+
+    def unseen(self, records: Records, units: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """:meth:`by_fold` for those of these units that some member never trains on."""
+        held_out = self.folds(records.panel)[units] < self.model.members
+        return self.by_fold(records, CHUNK_ROWS, units[held_out])
 
     def views(self) -> list[Ensemble]:
         """Each member by itself, sharing this ensemble's parameters."""

@@ -38,9 +38,9 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     # An effect that is shrunk even in its intercept, such as a bend, may well be absent. Only that
     # intercept takes part: the other weights' doubts add up to far more than their errors.
     minor = marked(lambda k, part: k > 0 and bool(part[0].learned[:1].any()))
-    spare = minor.clone()
-    spare[np.cumsum([0, *(sum(len(c.learned) for c in part) for _, part in parts[:-1])])] = False
-    kept = (~spare).nonzero()[:, 0]
+    intercepts = torch.zeros_like(minor)
+    intercepts[np.cumsum([0, *(sum(len(c.learned) for c in p) for _, p in parts[:-1])])] = True
+    kept = (intercepts | ~minor).nonzero()[:, 0]
 
     hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
     natural = gradient[..., None] + hessian @ weights[:, kept, None]

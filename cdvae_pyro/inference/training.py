@@ -89,13 +89,13 @@ class Trainer(nn.Module):
         members = np.arange(ensemble.model.members)
         self.trains_on = torch.from_numpy(folds != members[:, None]).to(device)[..., None]
         sample = records.sample(max(2 * CHUNK_ROWS, min(len(records.panel) // 10, SAMPLE_ROWS)))
-        self.held_out = [
-            (view, records.batch(units).to(device))
-            for member, view in enumerate(self.average.views())
-            for units in records.chunks(CHUNK_ROWS, sample[folds[sample] == member])
-        ]
-        for view, _ in self.held_out:
+        views = self.average.views()
+        for view in views:
             view.guide.training = True  # It is judged with the quick messages that it trains with.
+        self.held_out = [
+            (views[member], records.batch(units).to(device))
+            for member, units in ensemble.unseen(records, sample)
+        ]
 
     def run(self, progress: bool | None, after_check: Callable[[], None] | None) -> Stop:
         """Train until the held-out bound stalls. Ctrl-C keeps the best state so far."""
