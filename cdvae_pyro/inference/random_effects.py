@@ -60,6 +60,9 @@ class _Sums:
             for x in (rows.random, rows.fixed)
         )
         self.ridge = (1e-5 * self.total.diagonal() + 1e-2).diag()[:-1, :-1]
+        known = self.total[:-1, :-1]
+        #: The rows that the fixed effects leave for the noise, and two imagined ones of size 1.
+        self.freedom = len(self.unit) - torch.linalg.solve(known + self.ridge, known).trace() + 2
 
     def by_unit(self, weights: Tensor, columns: Tensor) -> Tensor:
         """Each unit's weighted sums of these columns."""
@@ -73,7 +76,7 @@ class _Sums:
         products = self.total - gram((half @ self.cross).flatten(0, 1))
         products[:-1, :-1] += self.ridge
         weights = pad(-torch.linalg.solve(products[:-1, :-1], products[:-1, -1]), (0, 1), value=1)
-        noise = (products[-1] @ weights).clamp(min=1e-9) / len(self.unit)
+        noise = ((products[-1] @ weights).clamp(min=0) + 2) / self.freedom
         damping = torch.eye(len(root)) - self.own @ half.mT @ half
         left = (damping @ (self.cross @ weights)[..., None])[..., 0]
         volume = 2 * factor.diagonal(dim1=1, dim2=2).log().sum()
@@ -104,7 +107,7 @@ def solve(rows: Rows, last: int, start: Tensor) -> Solution:
 
 def _likeliest(sums: _Sums, start: Tensor, scale: Tensor) -> _Profile:
     """Search for the root, in multiples of ``scale``."""
-    rows, units = len(sums.unit), len(sums.own)
+    rows, units = float(sums.freedom), len(sums.own)
 
     def at(values: np.ndarray) -> _Profile:
         return sums.at(scale * torch.from_numpy(values).view(start.shape))
@@ -129,6 +132,6 @@ def _variances(sums: _Sums, best: _Profile, scale: Tensor) -> tuple[Tensor, Tens
     pulls = torch.einsum("kij,uj->uik", steps, left)
     gains = (left[..., None] * pulls).sum(1) / noise
     inner = (pulls.mT @ known @ pulls).sum(0) / noise
-    inner = (inner - gains.sum(0).outer(gains.sum(0)) / len(sums.unit)) / 2 + torch.eye(len(steps))
+    inner = (inner - gains.sum(0).outer(gains.sum(0)) / sums.freedom) / 2 + torch.eye(len(steps))
     outer = sums.cross[..., :-1].flatten(0, 1).T @ (damping.mT @ pulls).flatten(0, 1) / noise
     return inner, outer, (gains - known.flatten(1) @ steps.flatten(1).T) / 2

@@ -151,6 +151,22 @@ def test_the_working_model_is_solved_as_statsmodels_solves_it():
     assert_allclose(ours.noise * ours.root @ ours.root.T, theirs.cov_re, atol=0.02)
 
 
+def test_columns_that_use_up_most_rows_do_not_hide_the_noise():
+    rng, unit = np.random.default_rng(0), torch.arange(100).repeat_interleave(4)
+    fixed = torch.tensor(rng.normal(size=(400, 301))).float()
+    fixed[:, -1] *= 2
+    found = solve(Rows(unit, fixed, torch.ones(400, 1)), 1, torch.eye(1).double())
+    assert found.noise == pytest.approx(4, rel=0.3)
+
+
+def test_a_handful_of_units_leaves_confounding_undecided(as_panel):
+    frame = world(drive=0, units=12, periods=5)
+    frame.loc[38, "outcome"] = -200
+    fit = cp.CDVAE().fit(as_panel(frame))
+    assert 0.1 < fit.run.chance < 0.8
+    assert cp.metrics.rmse(fit.ite(frame).summary()["mean"], frame.effect) < 1.5
+
+
 def test_the_placebo_check_sees_treatment_follow_an_outcome_that_is_left_out(long_frame, as_panel):
     rng = np.random.default_rng(0)
     y = rng.normal(size=(300, 12))
