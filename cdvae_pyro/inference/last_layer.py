@@ -15,6 +15,9 @@ from cdvae_pyro.models.decoder import in_turn
 from cdvae_pyro.models.layers import Column
 from cdvae_pyro.terms import CHUNK_ROWS, SAMPLE_ROWS, Batch, Records
 
+#: How many weights of bends, interactions and single arms are solved for.
+MOST_MINOR = 300
+
 
 @torch.no_grad()
 def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor:
@@ -35,12 +38,13 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     def marked(which: Callable[[int, list[Column]], bool]) -> Tensor:
         return torch.cat([torch.full_like(c.learned, which(k, p)) for k, p in parts for c in p])
 
-    # An effect that is shrunk even in its intercept, such as a bend, may well be absent. Only that
-    # intercept takes part: the other weights' doubts add up to far more than their errors.
+    # An effect that is shrunk even in its intercept, such as a bend, may well be absent. Their
+    # intercepts and largest weights take part, and the others stay as training left them.
     minor = marked(lambda k, part: k > 0 and bool(part[0].learned[:1].any()))
-    intercepts = torch.zeros_like(minor)
-    intercepts[np.cumsum([0, *(sum(len(c.learned) for c in p) for _, p in parts[:-1])])] = True
-    kept = (intercepts | ~minor).nonzero()[:, 0]
+    spare = minor.clone()
+    spare[np.cumsum([0, *(sum(len(c.learned) for c in part) for _, part in parts[:-1])])] = False
+    size = weights.square().mean(0).where(spare, torch.inf)
+    kept = size.argsort(descending=True)[: int((~spare).sum()) + MOST_MINOR].sort().values
 
     hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
     natural = gradient[..., None] + hessian @ weights[:, kept, None]
@@ -55,7 +59,9 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     # A main effect's weight that was shrunk away is not known to be 0, only too small to detect.
     undetected = 1 / (hessian.diagonal(dim1=-2, dim2=-1) + 100)
     doubtful = learned & ~minor & marked(lambda k, _: k > 0)
-    factor = _cholesky(hessian, prior.maximum(undetected * doubtful[kept]))
+    prior = prior.maximum(undetected * doubtful[kept])
+    # The doubts of a minor effect's many weights would add up to far more than their errors.
+    factor = _cholesky(hessian, prior.masked_fill(spare[kept], 1e-12))
     root = torch.linalg.solve_triangular(factor.mT, torch.eye(len(kept)).to(factor), upper=True)
     root = torch.cat([root, responses], -1)
     return root.new_zeros(*weights.shape, root.shape[-1]).index_copy(1, kept, root).float()
