@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.inference.random_effects import Solution
@@ -48,7 +49,9 @@ def weigh(
     scale = torch.cat([(s.sizes * part).flatten().sqrt() / s.noise for s in summaries]) + 1e-6
     sizes, axes = torch.linalg.eigh(scale[:, None] * covariance * scale)
     # An adjustment that is far within one of those fades to nothing, and so costs queries no time.
-    if (share := 1 - 0.3**2 / ((scale * mean).square().sum() + sizes.sum() + 1e-30)) <= 0:
+    # So does one too unlikely to reach a 90% interval, which its variance would widen all the same.
+    size, odds = (scale * mean).square().sum() + sizes.sum(), (fits[1:] - fits[0]).exp().sum()
+    if (share := 1 - 0.3**2 / (size + 1e-30) - 0.05 / odds) <= 0:
         return None, *found
     mean, sizes = share * mean, share * sizes
     kept = sizes.cumsum(0) > 0.01 * sizes.sum()
@@ -61,13 +64,14 @@ def weigh(
 
 def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     """Average over how long and how large carry-over is."""
-    (precision, natural), noise, ages = _tempered(summary.solution), summary.noise, summary.ages
+    noise, ages = summary.noise, summary.ages
     trait, place = torch.meshgrid(*map(torch.arange, summary.sizes.shape), indexing="ij")
     # The kinds of weight: later rows', the first row's for good, and the first row's for itself.
     kind, trait = (3 * place // place.shape[1]).flatten(), trait.flatten()
     # A trait's standard deviation goes with log odds of about 1.
     spread = (summary.spread**2 + (0.2 * noise) ** 2).sqrt()[trait]
     slab, own, size = spread * (kind < 2), spread * ((kind == 2) & (trait == 0)), len(spread)
+    precision, natural = _tempered(summary.solution, slab)
 
     def posterior(carried: Tensor, driven: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The log evidence; the weights' mean and covariance; that mean's sampling variance."""
@@ -114,11 +118,18 @@ def _mixed(fits: Tensor, means: Tensor, covariances: Tensor) -> tuple[Tensor, Te
     return fits.logsumexp(0), mean, covariance
 
 
-def _tempered(found: Solution) -> tuple[Tensor, Tensor]:
-    """The likelihood, widened in each direction in which units vary more than the model expects."""
+def _tempered(found: Solution, slab: Tensor) -> tuple[Tensor, Tensor]:
+    """The likelihood, widened for what the working model gets wrong.
+
+    Units may vary more than it expects. And what the networks explain but it leaves as noise can
+    pass for confounding however many units there are, by up to a quarter of the prior's ``slab``.
+    """
     sizes, axes = torch.linalg.eigh(found.precision)
     kept = sizes > 1e-7 * sizes[-1].clamp(min=1)
     wide, narrow = axes[:, kept] * sizes[kept].sqrt(), axes[:, kept] / sizes[kept].sqrt()
     excess, turn = torch.linalg.eigh(narrow.T @ found.scatter @ narrow)
     shrunk = wide @ (turn / excess.clamp(min=1)) @ turn.T
-    return shrunk @ wide.T, shrunk @ narrow.T @ found.natural
+    precision, unexplained = shrunk @ wide.T, max(1 - 1 / found.noise, 0)
+    bias = pad(unexplained * slab / 4, (len(sizes) - len(slab), 0))
+    damping = torch.linalg.inv(precision * bias**2 + torch.eye(len(bias)))
+    return damping @ precision, damping @ shrunk @ narrow.T @ found.natural
