@@ -28,7 +28,7 @@ from cdvae_pyro.queries.coefficients import coefficient_table
 from cdvae_pyro.queries.diagnosis.checks import diagnose
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Run
 from cdvae_pyro.queries.drawn import Drawn, Values
-from cdvae_pyro.queries.draws import Draws, in_input_order, row_labels
+from cdvae_pyro.queries.draws import Chunks, Draws, in_input_order, row_labels
 from cdvae_pyro.queries.latents import Latents
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan
@@ -186,10 +186,10 @@ class Fit:
         real record. This shows faults in the dynamics that one-step predictions hide.
         """
         records = self.records(panel)
-        name, held = self.encoding.columns.outcome, self.support.outcomes(self.encoding)
-        quantity = partial(trajectories, records=records, held=held)
-        return self._by_row(
-            name, records, "all", draws, seed, quantity, (self._setting(None),), paths=True
+        check_draws(draws, seed)
+        source = partial(trajectories, self.posterior, records, draws, seed)
+        return self._draws(
+            self.encoding.columns.outcome, records, draws, source, (self._setting(None),)
         )
 
     def latents(self, panel: Any, draws: int = 400, seed: int = 0) -> Latents:
@@ -459,24 +459,17 @@ class Fit:
         seed: int,
         quantity: Callable[[Drawn], Tensor | Values],
         sides: tuple[Setting, ...],
-        paths: bool = False,
     ) -> Draws:
-        """Draws of an outcome under one side, or of an effect between two."""
         check_choice("given", given, ("all", "past"))
         check_draws(draws, seed)
-        supported = self.posterior.supported(records, sides)
-        source = partial(self.posterior.by_row, records, given, draws, seed, quantity, paths)
-        panel = records.panel
-        outcome = self.encoding.outcome
+        source = partial(self.posterior.by_row, records, given, draws, seed, quantity)
+        return self._draws(name, records, draws, source, sides)
+
+    def _draws(
+        self, name: str, records: Records, draws: int, source: Chunks, sides: tuple[Setting, ...]
+    ) -> Draws:
+        """Draws of an outcome under one side, or of an effect between two."""
+        panel, outcome, posterior = records.panel, self.encoding.outcome, self.posterior
         units = (0.0, outcome.scale) if len(sides) > 1 else outcome.units
-        supported = in_input_order(panel, supported)
-        return Draws(
-            name,
-            row_labels(panel),
-            supported,
-            draws,
-            source,
-            units,
-            None,
-            self.posterior.confounding,
-        )
+        rows = row_labels(panel), in_input_order(panel, posterior.supported(records, sides))
+        return Draws(name, *rows, draws, source, units, None, posterior.confounding)

@@ -57,10 +57,14 @@ class Ensemble(nn.Module):
         held_out = self.folds(records.panel)[units] < self.model.members
         return self.by_fold(records, CHUNK_ROWS, units[held_out])
 
-    def views(self) -> list[Ensemble]:
-        """Each member by itself, sharing this ensemble's parameters."""
+    def view(self, members: slice) -> Ensemble:
+        """Some of the members, sharing this ensemble's parameters."""
         shared = self.model.encoding, self.model.transition, self.model.lasting
-        return [member_view(self, member, shared).eval() for member in range(self.model.members)]
+        return member_view(self, members, shared).eval()
+
+    def views(self) -> list[Ensemble]:
+        """Each member by itself."""
+        return [self.view(slice(member, member + 1)) for member in range(self.model.members)]
 
     @torch.no_grad()
     def take(self, other: Ensemble, *, propensity: bool) -> None:

@@ -17,7 +17,8 @@ class Designs:
     """The design of the baseline and of each effect, in the order of a decoder's last layer."""
 
     blocks: Callable[[], list[list[Block]]]
-    #: That of the rows: ``(unit, time)``, or with draws in front if they are simulated.
+    #: That of the rows: ``(unit, time)``, or if they are simulated, with draws in front or else
+    #: ``(member, draw × unit, time)``.
     shape: torch.Size
     #: Draws of the last layer's departure from its estimate, if any.
     layer: Tensor | None  # (draw, weight)
@@ -38,9 +39,11 @@ class Designs:
             pairs = zip(designs, self.layer.split([x.shape[-1] for x in designs], -1), strict=True)
             return [(design @ layer.T).permute(2, 0, 1) for design, layer in pairs]
         parts = self.blocks()
-        layers = iter(self.layer[:, None].split([x.shape[-1] for p in parts for x, _ in p], -1))
+        layer = self.layer.unflatten(0, (self.shape[0], -1, 1))
+        layers = iter(layer.split([x.shape[-1] for part in parts for x, _ in part], -1))
 
         def moved(columns: Tensor, factor: Tensor | float) -> Tensor:
-            return (next(layers) @ columns.flatten(-3, -2).mT).view(*columns.shape[:-1], 1) * factor
+            by_draw = columns.flatten(1, 2).unflatten(1, (layer.shape[1], -1))
+            return (next(layers) @ by_draw.mT).view(*columns.shape[:-1], 1) * factor
 
         return [reduce(torch.add, starmap(moved, part))[..., 0] for part in parts]

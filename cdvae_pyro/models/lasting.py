@@ -75,11 +75,14 @@ def shifts(decoded: Decoded, kind: Treatment, traits: Tensor) -> Tensor:
 def moved(decoded: Decoded, kind: Treatment, traits: Tensor, doubt: Tensor | None) -> Decoded:
     """The same rows with these traits in place of any others, and any draws of their error.
 
-    ``doubt`` is standard normal, ``(draw, direction)``.
+    ``doubt`` is standard normal, ``(draw, direction)`` or else one draw for each row.
     """
     hurdle = decoded.hurdle and moved(decoded.hurdle, kind, traits[..., 1:, :, :], doubt)
     found, unmoved = shifts(decoded, kind, traits), decoded.unmoved or decoded.parts
     pairs = zip(unmoved, found[..., :1], strict=True)
     parts = tuple(part + pad(shift, (0, part.shape[-1] - 1)) for part, shift in pairs)
-    moves = None if doubt is None else (found[:, 0, ..., 1:] @ doubt.T).movedim(-1, 1)
+    moves = None
+    if doubt is not None:
+        by_row = doubt[:, None, None] if doubt.dim() == 2 else doubt
+        moves = torch.einsum("p...d,...d->p...", found[..., 1:], by_row)
     return replace(decoded, parts=parts, unmoved=unmoved, moves=moves, hurdle=hurdle)

@@ -132,9 +132,9 @@ class CalendarTerm(Dense):
 
     def at(self, period: Tensor, trend: Tensor) -> Tensor:
         """The term for ``([draw,] unit, time)`` rows, ``(member or draw, unit, time, output)``."""
-        weight = self.weight.movedim(-1, 0)
+        weight, period = self.weight.movedim(-1, 0), period[0] if period.dim() > 2 else period
         shocks = weight.flatten(0, 1).index_select(1, period.flatten())
-        shocks = shocks.view(len(weight), -1, *period.shape[-2:])
+        shocks = shocks.view(len(weight), -1, *period.shape)
         return (shocks + weight[..., -1:, None] * trend).movedim(0, -1)
 
     def basis(self, period: Tensor, trend: Tensor) -> Tensor:

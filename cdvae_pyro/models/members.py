@@ -46,16 +46,16 @@ def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(), *module.named_buffers()])
 
 
-def member_view(module: M, member: int, shared: Iterable[object]) -> M:
-    """The module as one member sees it. Tensors, and the ``shared`` objects, are not copied."""
+def member_view(module: M, members: slice, shared: Iterable[object]) -> M:
+    """The module as some members see it. Tensors, and the ``shared`` objects, are not copied."""
     memo: dict[int, Any] = {id(value): value for value in shared}
 
     def visit(part: nn.Module) -> None:
         if isinstance(part, PerMember):
-            memo[id(part)] = PerMember([part[member]])
+            memo[id(part)] = PerMember(list(part)[members])
             return
         for parameter in part.parameters(recurse=False):
-            memo[id(parameter)] = nn.Parameter(parameter.data[member : member + 1], False)
+            memo[id(parameter)] = nn.Parameter(parameter.data[members], False)
         memo.update((id(buffer), buffer) for buffer in part.buffers(recurse=False))
         for child in part.children():
             visit(child)

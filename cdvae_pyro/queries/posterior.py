@@ -95,18 +95,17 @@ class Posterior:
             yield chunk, self.drawn(records, chunk, given, draws, seed, only)
 
     def by_row(
-        self, records: Records, given: Given, draws: int, seed: int, quantity: Callable, paths: bool
+        self, records: Records, given: Given, draws: int, seed: int, quantity: Callable
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A quantity's draws by input position.
 
-        A row with no outcome from there on has only its past, and gets the same draws either way,
-        unless it belongs to whole ``paths``.
+        A row with no outcome from there on has only its past, and gets the same draws either way.
         """
         panel = records.panel
         recorded = np.where(np.isnan(panel.outcome), -1, np.arange(len(panel)))
         last = np.maximum.reduceat(recorded, panel.starts[:-1])
         pending = np.arange(len(panel)) > last[panel.unit_of_row]
-        pending &= given == "all" and self.cross_fitted and not paths
+        pending &= given == "all" and self.cross_fitted
         chunks = partial(self.chunks, records, given, draws, seed, None)
         yield from by_row(records, chunks, quantity, draws, ~pending)
         if len(units := np.unique(panel.unit_of_row[pending])):
@@ -138,8 +137,10 @@ class Posterior:
             law = None if model.lasting is None else model.propensity(batch)
             decoded = factual = model.decode(batch, theta, law=law)
             belief = member.guide.belief(batch, factual.observed, given)
-            still = [0 * side.offset for side in factual.observed.sides]
-            latent = belief.sample(noise[..., own], still if certain else factual.departures())
+            moves = (
+                [0 * s.observed.offset for s in factual.sides] if certain else factual.departures()
+            )
+            latent = belief.sample(noise[..., own], moves)
             if model.lasting and law:
                 traits = model.lasting.traits(law, batch, given)
                 decoded = moved(factual, law.kind, traits, theta.get("doubt"))
