@@ -37,7 +37,7 @@ GUIDES: dict[str, Callable[[], Encoder | None]] = {
 }
 
 #: The hidden layers on a window of history. An LSTM in their place is as wide as the first.
-WIDTHS = (32, 24)
+WIDTHS = (24, 16)
 EFFECT_BOUND = 4.0
 
 PACE = Pace(annealing=160, cells=2000, learning_rate=0.02)

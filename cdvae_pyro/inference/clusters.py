@@ -36,7 +36,7 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
         apart = centres.sub_(found[..., None]).mul_(shares.sqrt()[:, None]).flatten(2)
         scatter = apart @ apart.mT + torch.einsum("mu,muij->mij", counted[:, 0], covariance)
         # A little of the normal prior stays, since u also stands in for the decoder's own errors.
-        within = (scatter / counted.sum(-1, keepdim=True)).lerp(identity, 0.01)
+        within = (scatter / counted.sum(-1, keepdim=True)).lerp(identity, 0.02)
         # EM creeps, and stepping nearly twice as far still converges.
         logits, means = logits.lerp(sizes.log(), 1.8), means.lerp(found.mT, 1.8)
 

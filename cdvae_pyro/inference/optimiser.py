@@ -7,7 +7,7 @@ from torch.optim.adam import adam
 from cdvae_pyro.inference.ranks import Ranks
 
 #: Steps over which Adam averages squared gradients, and over which the iterates are averaged.
-GRADIENT_MEMORY, ITERATE_MEMORY = 40, 15
+GRADIENT_MEMORY, ITERATE_MEMORY = 40, 25
 #: A gradient is cut to this multiple of the recent ones' norm.
 LARGEST_SURGE = 4.0
 

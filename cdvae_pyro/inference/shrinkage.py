@@ -44,7 +44,7 @@ class Relevance:
     def step(self, optimiser: Optimiser, rate: float) -> None:
         """Let the priors have their share of the optimiser's last step, and now and then learn."""
         # The average of the iterates is what is judged, so it must first have forgotten its start.
-        learning = optimiser.taken >= 2 * ITERATE_MEMORY and optimiser.taken % 5 == 0
+        learning = optimiser.taken > ITERATE_MEMORY and optimiser.taken % 5 == 0
         squares = optimiser.mean_squares()
         for layer in self.layers:
             square = squares[layer.weight]
