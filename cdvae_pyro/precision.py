@@ -3,11 +3,8 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
 
 import torch
-
-Class = TypeVar("Class", bound=type)
 
 
 @contextmanager
@@ -22,7 +19,7 @@ def in_float32() -> Iterator[None]:
         torch.set_default_dtype(theirs)
 
 
-def methods_in_float32(cls: Class) -> Class:
+def methods_in_float32[Class: type](cls: Class) -> Class:
     """Run each public method that a class defines :func:`in_float32`."""
     for name, method in list(vars(cls).items()):
         if inspect.isfunction(method) and not name.startswith("_"):

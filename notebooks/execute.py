@@ -1,7 +1,5 @@
 """Run the notebooks and store their outputs: ``python notebooks/execute.py [NOTEBOOK ...]``."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """EconML's causal forest with double machine learning, on a fixed window of the history."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs of consecutive rows, and the recurrent network that reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

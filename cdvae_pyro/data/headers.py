@@ -1,12 +1,9 @@
 """Finding a file's header: it is the row that holds the names the user asked for."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.columns import loose, unknown_column
-
-Place = TypeVar("Place")
 
 #: The header is looked for in this many rows from the top.
 HEADER_ROWS = 200
@@ -18,7 +15,7 @@ def holds(row: Sequence[str], names: Sequence[str]) -> int:
     return sum(loose(name) in cells for name in names)
 
 
-def find_header(
+def find_header[Place](
     candidates: Iterable[tuple[Place, Sequence[str]]], names: Sequence[str]
 ) -> tuple[Place, Sequence[str]]:
     """Return the first row that holds every name, or else the likeliest header."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar, get_args
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 import torch
@@ -50,7 +50,6 @@ from cdvae_pyro.terms.inputs import MANY_COLUMNS
 from cdvae_pyro.terms.spikes import refuse_spikes
 from cdvae_pyro.terms.treatment import check_varies
 
-Part = TypeVar("Part")
 MOST_MEMBERS = 20
 #: Where hidden layers clip their inputs, and the sizes in the propensity's :class:`Logistic`.
 INPUT_BOUND, PROPENSITY_WIDTH, PROPENSITY_GAINS = 5.0, 12, (2, 8)
@@ -58,7 +57,9 @@ INPUT_BOUND, PROPENSITY_WIDTH, PROPENSITY_GAINS = 5.0, 12, (2, 8)
 NOISE_RANGE = 1.5
 
 
-def resolve(setting: str, value: Any, named: Mapping[str, Callable[[], Part]], base: type) -> Part:
+def resolve[Part](
+    setting: str, value: Any, named: Mapping[str, Callable[[], Part]], base: type
+) -> Part:
     """The part that a name stands for, or the user's own object."""
     if isinstance(value, str) and value in named:
         return named[value]()

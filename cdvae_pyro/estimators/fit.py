@@ -387,7 +387,7 @@ class Fit:
         """The posterior, the prior, both predictives and the log-likelihood, for ArviZ.
 
         It covers the rows that have a treatment and an outcome, along one dimension ``obs``. The
-        result is an ``InferenceData`` under ArviZ 0.x and a ``DataTree`` under 1.x.
+        result is an ``xarray.DataTree``.
 
         Parameters
         ----------

@@ -1,7 +1,5 @@
 """Guides that read a record with a network of their own, as a VAE's encoder does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

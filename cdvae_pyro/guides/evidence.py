@@ -1,7 +1,5 @@
 """The evidence guide: every row sends a Gaussian message about u, and the messages add up."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import torch

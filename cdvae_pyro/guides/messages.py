@@ -1,7 +1,5 @@
 """Each row's likelihood as a Gaussian message about its linear predictor."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -132,7 +132,7 @@ def _shares(rows: Rows) -> Tensor:
     # too, so it only tilts the odds, by no more than a precise test overrules.
     z = z_score(rows.unit.bincount(rows.gain[:, 0].double()))
     tilts = 0, 0, math.copysign(min(z**2, 4), z)
-    additive, deep, latent = map(partial(_real_share, rows), terms.T, tilts)
+    additive, deep, latent = map(partial(_real_share, rows), terms.T[:3], tilts, strict=True)
     # The past may show next to nothing of u's part, as when treatment never stops or never changes.
     # That gain then decides by itself.
     past, whole = rows.information.double() @ terms[:, 2:] ** 2

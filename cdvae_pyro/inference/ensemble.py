@@ -1,7 +1,5 @@
 """Everything that training learns, and all that it takes to build that again."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 

@@ -2,13 +2,11 @@
 
 import atexit
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
-
-Items = TypeVar("Items", np.ndarray, list)
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Ranks:
             return cls()
         return cls(distributed.get_rank(), distributed.get_world_size())
 
-    def share(self, items: Items) -> Items:
+    def share[Items: (np.ndarray, list)](self, items: Items) -> Items:
         """This rank's part of some items."""
         return items[self.rank :: self.size]
 

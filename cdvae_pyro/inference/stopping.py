@@ -1,7 +1,5 @@
 """How long to train, judged on held-out units."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.likelihoods.links import LINKS, Link
@@ -48,7 +48,7 @@ class Likelihood(nn.Module):
         """Whether a few wild outcomes would decide a fit by themselves."""
         return False
 
-    def distribution(self, eta: Tensor, *args: Any, **predictors: Any) -> TorchDistribution:
+    def distribution(self, eta: Tensor, *args: Any, **predictors: Any) -> Distribution:
         """The distribution of the outcome. Arguments broadcast against each other."""
         raise NotImplementedError(f"{type(self).__name__} must define distribution(eta, ...).")
 

@@ -2,8 +2,8 @@
 
 import pyro.distributions as dist
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from cdvae_pyro.likelihoods.base import Likelihood
 from cdvae_pyro.likelihoods.hurdles import Hurdle
@@ -21,7 +21,7 @@ class Normal(Likelihood):
     def refuses_spikes(self) -> bool:
         return type(self) is Normal
 
-    def distribution(self, eta: Tensor, log_scale: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, log_scale: Tensor) -> Distribution:
         return dist.Normal(eta, log_scale.exp(), validate_args=False)
 
     def conjugate(self, outcome: Tensor, **predictors: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -39,7 +39,7 @@ class StudentT(Likelihood):
         super().__init__()
         self.log_excess_df = nn.Parameter(torch.tensor(1.5))
 
-    def distribution(self, eta: Tensor, log_scale: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, log_scale: Tensor) -> Distribution:
         df = 2 + self.log_excess_df.exp()
         return dist.StudentT(df, eta, log_scale.exp(), validate_args=False)
 
@@ -56,7 +56,7 @@ class LogNormal(Likelihood):
     support = "positive"
     predictors = ("log_scale",)
 
-    def distribution(self, eta: Tensor, log_scale: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, log_scale: Tensor) -> Distribution:
         # The mean is exp(η + σ²/2), which a wider σ would take beyond float32.
         return dist.LogNormal(_bounded(eta), log_scale.clamp(max=2).exp(), validate_args=False)
 
@@ -72,7 +72,7 @@ class Gamma(Likelihood):
     support = "positive"
     predictors = ("log_scale",)
 
-    def distribution(self, eta: Tensor, log_scale: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, log_scale: Tensor) -> Distribution:
         shape = (-2 * log_scale).exp()
         return dist.Gamma(shape, shape / _bounded(eta).exp(), validate_args=False)
 
@@ -92,7 +92,7 @@ class Growth(Likelihood):
 
     def distribution(
         self, eta: Tensor, log_scale: Tensor, previous: Tensor, least: Tensor
-    ) -> TorchDistribution:
+    ) -> Distribution:
         return dist.Normal(eta * previous, self._noise(log_scale, previous, least), False)
 
     def conjugate(self, outcome: Tensor, **predictors: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -124,7 +124,7 @@ class Bernoulli(Likelihood):
 
     support = "binary"
 
-    def distribution(self, eta: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor) -> Distribution:
         return dist.Bernoulli(logits=eta, validate_args=False)
 
 
@@ -133,7 +133,7 @@ class Poisson(Likelihood):
 
     support = "count"
 
-    def distribution(self, eta: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor) -> Distribution:
         return _Poisson(_bounded(eta).exp(), validate_args=False)
 
 
@@ -143,7 +143,7 @@ class NegativeBinomial(Likelihood):
     support = "count"
     predictors = ("log_scale",)
 
-    def distribution(self, eta: Tensor, log_scale: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, log_scale: Tensor) -> Distribution:
         # Past e⁸ the family is Poisson for any practical purpose, and lgamma loses its digits.
         log_shape = (-2 * log_scale).clamp(max=8)
         logits = _bounded(eta) - log_shape
@@ -156,7 +156,7 @@ class ZeroInflatedPoisson(Likelihood):
     support = "count"
     predictors = ("gate",)
 
-    def distribution(self, eta: Tensor, gate: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, gate: Tensor) -> Distribution:
         # Training starts with few extra zeros, and the log odds may move quickly from there.
         rate, gate_logits = torch.broadcast_tensors(_bounded(eta).exp(), 2 * gate - 2)
         return dist.ZeroInflatedPoisson(rate, gate_logits=gate_logits, validate_args=False)

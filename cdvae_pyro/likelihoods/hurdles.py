@@ -4,6 +4,7 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
+from torch.distributions import Distribution
 
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.likelihoods.base import Likelihood
@@ -34,7 +35,7 @@ class Hurdle(Likelihood):
     def predictors(self) -> tuple[str, ...]:  # type: ignore[override]
         return self.amount.predictors
 
-    def distribution(self, eta: Tensor, hurdle: Tensor, **predictors: Tensor) -> TorchDistribution:
+    def distribution(self, eta: Tensor, hurdle: Tensor, **predictors: Tensor) -> Distribution:
         return ZeroOr(self.amount.distribution(eta, **predictors), hurdle)
 
     def mean(self, eta: Tensor, **predictors: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ class ZeroOr(TorchDistribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
     support = constraints.nonnegative
 
-    def __init__(self, amount: TorchDistribution, log_odds: Tensor) -> None:
+    def __init__(self, amount: Distribution, log_odds: Tensor) -> None:
         self.amount, self.any = amount, dist.Bernoulli(logits=log_odds, validate_args=False)
         shape = dist.util.broadcast_shape(amount.batch_shape, log_odds.shape)
         super().__init__(torch.Size(shape), validate_args=False)

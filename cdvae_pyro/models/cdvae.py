@@ -2,15 +2,14 @@
 # Pyro's annotations admit neither a plain tensor as a mask nor a key of one's own in ``infer``.
 # mypy: disable-error-code="call-overload, arg-type"
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 import pyro
-from pyro.distributions import Normal, TorchDistribution
+from pyro.distributions import Normal
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.poutine import block, mask
 from torch import Tensor, nn
 
@@ -142,7 +141,7 @@ class Model(nn.Module):
         finally:
             self._shared = None
 
-    def parameter_priors(self, scale: float) -> dict[str, TorchDistribution]:
+    def parameter_priors(self, scale: float) -> dict[str, TorchDistributionMixin]:
         """By name, the prior of each parameter that is no site. A likelihood's own have this
         ``scale`` about their untrained values."""
         own = self.likelihood.named_parameters("likelihood")

@@ -1,15 +1,14 @@
 """What a model has to say about each row before it knows the treatment and u."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from cdvae_pyro.likelihoods import Likelihood
 from cdvae_pyro.models.designs import Designs
@@ -52,11 +51,11 @@ class Decoder(nn.Module):
         """The fitted value, ``(member, 1, 1, size)``, of each site that all units share."""
         return {}
 
-    def priors(self) -> dict[str, TorchDistribution]:
+    def priors(self) -> dict[str, TorchDistributionMixin]:
         """The prior of each of those sites."""
         return {}
 
-    def weight_priors(self) -> dict[str, TorchDistribution]:
+    def weight_priors(self) -> dict[str, TorchDistributionMixin]:
         """By name, the prior of each weight that is no site, before any variance is learned."""
         return {}
 
@@ -254,7 +253,7 @@ class Decoded:
     @cached_property
     def _departures(self) -> list[Tensor]:
         found = self.designs.departures
-        return found if self.moves is None else list(map(torch.add, found, self.moves))
+        return found if self.moves is None else list(map(torch.add, found, self.moves, strict=True))
 
     def _split(self, values: Tensor, curve: Callable[[Tensor], Tensor] | None = None) -> Arm:
         extra = len(self.names)
@@ -272,7 +271,7 @@ class Outcome:
     predictors: dict[str, Tensor]
 
     @cached_property
-    def distribution(self) -> TorchDistribution:
+    def distribution(self) -> Distribution:
         """The distribution of the site ``y``."""
         return self.likelihood.distribution(self.eta, **self.predictors)
 

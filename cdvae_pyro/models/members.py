@@ -2,22 +2,20 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def _copies(template: M, members: int, sizes: tuple[int, ...]) -> list[M]:
+def _copies[M: nn.Module](template: M, members: int, sizes: tuple[int, ...]) -> list[M]:
     copies: list[Any] = [copy.deepcopy(template) for _ in range(members)]
     for module in copies if sizes else ():
         module.build(*sizes)
     return copies
 
 
-def stacked(template: M, members: int, *sizes: int) -> M:
+def stacked[M: nn.Module](template: M, members: int, *sizes: int) -> M:
     """One module whose parameters are ``(member, 1, 1, ...)``, so they broadcast in the plates.
 
     Given ``sizes``, each member's come from a call of ``build(*sizes)``.
@@ -46,7 +44,7 @@ def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(), *module.named_buffers()])
 
 
-def member_view(module: M, members: slice, shared: Iterable[object]) -> M:
+def member_view[M: nn.Module](module: M, members: slice, shared: Iterable[object]) -> M:
     """The module as some members see it. Tensors, and the ``shared`` objects, are not copied."""
     memo: dict[int, Any] = {id(value): value for value in shared}
 

@@ -1,7 +1,8 @@
 """The mixed-effects model: the CDVAE's classical counterpart."""
 
 import torch
-from pyro.distributions import Normal, TorchDistribution
+from pyro.distributions import Normal
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
@@ -98,7 +99,7 @@ class MixedDecoder(Decoder):
             tuple(parts), self.predictors, self.basis, *terms, batch.treatment, linear_in
         )
 
-    def priors(self) -> dict[str, TorchDistribution]:
+    def priors(self) -> dict[str, TorchDistributionMixin]:
         own = self.plan.priors
         scales = {"baseline": own.baseline, "effect": own.effect, "scale": own.random}
         scales |= {"further": own.effect, "correlation": 1.0, "dispersion": 1.5, "start": 1.0}

@@ -3,7 +3,8 @@
 from functools import partial
 
 import torch
-from pyro.distributions import Normal, TorchDistribution
+from pyro.distributions import Normal
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
 
 from cdvae_pyro.models.architecture import Network
@@ -153,7 +154,7 @@ class NetworkDecoder(Decoder):
         )
         return [weight[..., 1 : 1 + self.linear_dim] for weight in weights]
 
-    def weight_priors(self) -> dict[str, TorchDistribution]:
+    def weight_priors(self) -> dict[str, TorchDistributionMixin]:
         """Priors under which each output varies by about half the outcome's one-step error."""
         scales = {
             f"{name}.weight": torch.full_like(layer.weight, 0.35 / layer.weight.shape[1] ** 0.5)

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 
 from cdvae_pyro.models.decoder import Decoded, Decoder, Theta
 from cdvae_pyro.models.layers import Column
 from cdvae_pyro.terms import Batch
-
-Value = TypeVar("Value")
 
 
 class TwoPart(Decoder):
@@ -53,13 +50,15 @@ class TwoPart(Decoder):
     def estimates(self) -> Theta:
         return self._both(lambda side: side.estimates(), "", "hurdle_")
 
-    def priors(self) -> dict[str, TorchDistribution]:
+    def priors(self) -> dict[str, TorchDistributionMixin]:
         return self._both(lambda side: side.priors(), "", "hurdle_")
 
-    def weight_priors(self) -> dict[str, TorchDistribution]:
+    def weight_priors(self) -> dict[str, TorchDistributionMixin]:
         return self._both(lambda side: side.weight_priors(), "amount.", "hurdle.")
 
-    def _both(self, of: Callable[[Decoder], dict[str, Value]], *prefixes: str) -> dict[str, Value]:
+    def _both[Value](
+        self, of: Callable[[Decoder], dict[str, Value]], *prefixes: str
+    ) -> dict[str, Value]:
         pairs = zip(prefixes, self.sides, strict=True)
         return {prefix + name: value for prefix, side in pairs for name, value in of(side).items()}
 

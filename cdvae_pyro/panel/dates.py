@@ -84,7 +84,7 @@ def month_number(word: str) -> int | None:
 def wraps_around(points: Collection[int], cycle: int) -> bool:
     """Say whether points on a cycle lie closer together across its end than within it."""
     ordered = sorted(points)
-    return len(ordered) > 1 and np.diff(ordered).max() > ordered[0] + cycle - ordered[-1]
+    return len(ordered) > 1 and int(np.diff(ordered).max()) > ordered[0] + cycle - ordered[-1]
 
 
 #: The year as written, the month, the day, and whether the last two may be swapped.

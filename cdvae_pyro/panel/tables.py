@@ -13,8 +13,6 @@ from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.cells import Cells, spell
 from cdvae_pyro.panel.columns import Columns, quoted, unknown_column
 
-# From pandas 3 on, a shallow copy is shielded from writes to the original.
-_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 _BOXED_NUMBERS = ("integer", "floating", "boolean")
 
 
@@ -94,7 +92,7 @@ def _shown(value: object) -> str:
 
 def _to_pandas(data: Any) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame):
-        return data.copy(deep=not _COPY_ON_WRITE)
+        return data.copy(deep=False)  # Copy-on-write shields it from writes to the original.
     if isinstance(data, str | os.PathLike):
         raise PanelError("Panel takes a table. To read a file, use read_panel.")
     if not (hasattr(data, "to_pandas") and hasattr(data, "columns")):

@@ -139,7 +139,7 @@ def _too_many_labels(
 ) -> PanelError:
     counts = dict.fromkeys(meanings, 0)
     for meaning, count in zip(meanings, np.bincount(codes[codes >= 0]), strict=True):
-        counts[meaning] += count
+        counts[meaning] += int(count)
     rarest = min(labels, key=lambda meaning: (counts[meaning], meaning in _BINARY))
     return cells.error(
         int(np.argmax(codes == meanings.index(rarest))),

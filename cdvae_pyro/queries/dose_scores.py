@@ -7,8 +7,6 @@ there are only a few doses. The correction is a regression of the residuals on t
 overall size cannot upset (Chernozhukov, Newey and Singh 2022).
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -105,7 +105,7 @@ class Drawn:
             return with_means(self._for(setting).run(noise, fill=True))
         return with_means(self.run(noise, self.doing(setting)))
 
-    def _for(self, setting: Setting) -> "Drawn":
+    def _for(self, setting: Setting) -> Drawn:
         return (
             self if setting.changed.any() else replace(self, decoded=self.factual or self.decoded)
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from cdvae_pyro.terms.treatment import Treatment
 #: From a frame with one row per simulated path to a treatment, or its probabilities, for each.
 Rule = Callable[[pd.DataFrame], Any]
 #: One sequence for all units, one for each unit, either of those for each treatment, or a rule.
-Plan: TypeAlias = ArrayLike | Shift | pd.DataFrame | Mapping[Any, Any] | Rule
+type Plan = ArrayLike | Shift | pd.DataFrame | Mapping[Any, Any] | Rule
 
 MOST_STEPS = 1000
 

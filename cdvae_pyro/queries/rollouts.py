@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import pyro
 import torch
-from pyro.distributions import Normal, TorchDistribution, Uniform
+from pyro.distributions import Normal, Uniform
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -240,7 +241,7 @@ class Rollout:
         encoding, (w, y) = self.records.encoding, previous
         kind, shape = encoding.treatment, (*y.shape, len(encoding.treatment.columns))
 
-        def sample(name: str, law: TorchDistribution, stream: int) -> Tensor:
+        def sample(name: str, law: TorchDistributionMixin, stream: int) -> Tensor:
             with isolated(*drawn.key, step, stream), Redraw(**{name: noise}):
                 return pyro.sample(name, law)
 

@@ -1,7 +1,5 @@
 """Doubly robust averages of a contrast between arms, with standard errors clustered by unit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -73,7 +71,7 @@ class Terms(NamedTuple):
             wholes.append(tops.sum() / max(bottoms.sum(), 1e-300))
             withouts.append((tops.sum() - tops) / (bottoms.sum() - bottoms).clip(min=1e-300))
             sizes = bottoms**self.power
-            carriers.append(sizes.sum() ** 2 / max(sizes @ sizes, 1e-300))
+            carriers.append(sizes.sum() ** 2 / max(float(sizes @ sizes), 1e-300))
         count, units = len(self.ratios), cluster.max() + 1
         estimate, others = (
             self.combine(x[:count]) + (bias and bias * np.sqrt(abs(x[-2] * x[-1])))

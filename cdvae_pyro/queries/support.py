@@ -1,7 +1,5 @@
 """Which rows the training data can speak for: those among whose like each arm occurs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

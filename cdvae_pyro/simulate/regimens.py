@@ -1,7 +1,5 @@
 """Worlds with a dose, with several arms, and with both at once."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property

@@ -1,7 +1,5 @@
 """A simulated panel together with the truth about it."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace

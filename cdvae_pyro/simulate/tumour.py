@@ -4,8 +4,6 @@ The constants and the rule of treatment are those of the benchmark of Lim, Alaa 
 (2018). Time is in days and volume in cm³.
 """
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

@@ -5,8 +5,6 @@ more dimension on the right. The same equations therefore simulate a panel (``[u
 plans forward (``[draw, unit]``) and weigh candidate latents (``[particle, unit]``).
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass

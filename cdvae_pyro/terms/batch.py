@@ -1,7 +1,5 @@
 """Padded tensors for some units: what a model and a guide are called with."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

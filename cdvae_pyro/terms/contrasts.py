@@ -1,7 +1,5 @@
 """The treatments that a user asks about: values, shifts, and contrasts between two of them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -160,7 +158,7 @@ def read_contrast(kind: Treatment, treatment: Any, versus: Any) -> Contrast:
     named = versus is not None
     versus = versus if named else _reference(kind, one)
     other = read_setting(kind, "versus", versus)
-    same = all(map(torch.equal, one, other))
+    same = all(map(torch.equal, one, other, strict=True))
     coded = any(column.bare for column in kind.columns) and isinstance(treatment, Real)
     if same and (not named or (coded and isinstance(versus, Real) and treatment != versus)):
         raise SettingError(
@@ -268,7 +266,7 @@ def _tossed(column: Column, name: str, chances: Any, coins: np.ndarray) -> np.nd
             table[:, int(_read_value(column, name, label)[1])] += np.asarray(chance, float)
     except SettingError:
         raise
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         table[:] = np.nan
     if not ((table >= 0).all() and np.allclose(table.sum(1), 1, atol=1e-3)):
         raise SettingError(

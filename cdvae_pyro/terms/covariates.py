@@ -60,13 +60,14 @@ class Covariate:
 
         known = values[~blank]
         if levels is None:
-            centre = [known.mean(dtype=np.float64)]
-            scale = [known.std(dtype=np.float64) if known.min() < known.max() else 1.0]
+            centre = [float(known.mean(dtype=np.float64))]
+            scale = [float(known.std(dtype=np.float64)) if known.min() < known.max() else 1.0]
             if ((known == 0) | (known == 1)).all():
                 scale = [max(scale[0], SMALLEST_INDICATOR_SCALE)]
             elif _holders(known, panel.unit_of_row[~blank]) < min(FEWEST_HOLDERS, panel.n_units):
-                scale = [blurred(scale[0], scale[0])]  # Exact moments would give their values away.
-                centre = [blurred(centre[0], max(scale[0], abs(centre[0]) / 8))]
+                # Exact moments would give their values away.
+                scale = [float(blurred(scale[0], scale[0]))]
+                centre = [float(blurred(centre[0], max(scale[0], abs(centre[0]) / 8)))]
         else:
             centre = list(np.bincount(known.astype(int), minlength=len(levels))[1:] / known.size)
             scale = [max(np.sqrt(p * (1 - p)), SMALLEST_INDICATOR_SCALE) for p in centre]

@@ -1,7 +1,5 @@
 """What is known when a treatment is chosen: h_t = (x_≤t, w_<t, y_<t)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

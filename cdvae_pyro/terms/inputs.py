@@ -1,7 +1,5 @@
 """Which terms a model has, and how their values become its standardised inputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

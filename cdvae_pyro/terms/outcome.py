@@ -120,7 +120,9 @@ class OutcomeScale:
                 f"Outcome {panel.columns.outcome!r} never varies, so there is no effect to find. "
                 "Check that it is the right column."
             )
-        log_odds = math.log(max(np.sum(outcome > 0), 0.5) / max(np.sum(outcome <= 0), 0.5))
+        log_odds = math.log(
+            max(int(np.sum(outcome > 0)), 0.5) / max(int(np.sum(outcome <= 0)), 0.5)
+        )
         if link is LINKS["binary"]:
             return cls.binary(log_odds)
         if link.relative:

@@ -74,7 +74,7 @@ class Treatment:
                 rows = np.isin(panel.unit_of_row, panel.sample(100_000))
                 rows |= not np.nanstd(values[rows]) > 0
                 numbers = [x[rows] for x in panel.covariates.values() if isinstance(x, np.ndarray)]
-                numbers = [np.zeros(rows.sum()), *numbers[: min(rows.sum() // 50, 30)]]
+                numbers = [np.zeros(rows.sum()), *numbers[: min(int(rows.sum()) // 50, 30)]]
                 covariates = np.ma.masked_invalid(np.column_stack(numbers)).anom(axis=0).filled(0)
                 dose = DoseScale.learn(values[rows], panel.unit_of_row[rows], covariates)
             columns.append(Column(name, labels, isinstance(panel.columns.kinds[i], str), dose))

@@ -78,7 +78,7 @@ def test_any_column(name, values, dtype):
     try:
         column = column if dtype == "object" else column.infer_objects()
         column = column.astype("category") if dtype == "category" else column
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         column = pd.Series(values, dtype=object)
     assert_sound_or_refused(Panel, pd.DataFrame(SOUND | {name: column}))
 

@@ -1,4 +1,4 @@
-"""The export against closed forms, and through ArviZ itself. Runs on ArviZ 0.23 and 1.x."""
+"""The export against closed forms, and through ArviZ itself."""
 
 from dataclasses import asdict, replace
 
@@ -14,7 +14,6 @@ from scipy import stats
 import cdvae_pyro as cp
 from cdvae_pyro.seeding import seeded
 
-LEGACY = az.__version__.startswith("0.")
 DRAWS = 100
 
 
@@ -80,7 +79,7 @@ def test_only_complete_rows_are_exported_in_the_input_order(tree, ragged):
     ):
         names = complete["unit"] + ", " + complete["time"].astype(str)
         np.testing.assert_array_equal(tree[group]["obs"], names)
-        if LEGACY or group not in ("prior", "posterior"):
+        if group not in ("prior", "posterior"):
             np.testing.assert_array_equal(tree[group]["unit"], complete["unit"])
             np.testing.assert_array_equal(tree[group]["time"], complete["time"])
         assert all(np.isfinite(variable).all() for variable in tree[group].data_vars.values())
@@ -188,11 +187,10 @@ class TestInArviz:
     @pytest.mark.parametrize("leave_out", ["row", "unit"])
     def test_loo_is_near_the_held_out_score(self, counts, ragged, leave_out):
         loo = az.loo(counts.to_arviz(ragged, log_likelihood=leave_out))
-        elpd = loo.elpd_loo if LEGACY else loo.elpd
-        assert elpd == pytest.approx(counts.log_density(ragged).sum(), rel=0.1)
+        assert loo.elpd == pytest.approx(counts.log_density(ragged).sum(), rel=0.1)
 
     def test_loo_pit_is_spread_over_the_unit_interval(self, tree):
-        pit = np.asarray(az.loo_pit(tree, y="y") if LEGACY else az.loo_pit(tree)["y"])
+        pit = np.asarray(az.loo_pit(tree)["y"])
         assert pit.shape == tree["observed_data"]["y"].shape
         assert 0.4 < pit.mean() < 0.7
         assert 0.2 < pit.std() < 0.35
@@ -203,14 +201,9 @@ class TestInArviz:
     def test_predictive_plots_draw(self, tree):
         plt.switch_backend("agg")
         before = set(plt.get_fignums())
-        if LEGACY:
-            az.plot_ppc(tree)
-            az.plot_ppc(tree, group="prior")
-            az.plot_loo_pit(tree, y="y")
-        else:
-            az.plot_ppc_rootogram(tree)
-            az.plot_ppc_tstat(tree, group="prior_predictive")
-            az.plot_loo_pit(tree)
+        az.plot_ppc_rootogram(tree)
+        az.plot_ppc_tstat(tree, group="prior_predictive")
+        az.plot_loo_pit(tree)
         figures = [plt.figure(number) for number in set(plt.get_fignums()) - before]
         assert [figure.axes[0].has_data() for figure in figures] == [True] * 3
         for figure in figures:

@@ -1,7 +1,5 @@
-"""Draws labelled and grouped for whichever ArviZ is installed."""
+"""Draws labelled and grouped for ArviZ."""
 
-from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -31,8 +29,8 @@ def to_arviz(
     draws: int,
     seed: int,
     log_likelihood: str,
-) -> Any:
-    """An ``InferenceData`` for ArviZ 0.x or a ``DataTree`` for 1.x; see :meth:`Fit.to_arviz`."""
+) -> xr.DataTree:
+    """All the groups; see :meth:`Fit.to_arviz`."""
     check_choice("log_likelihood", log_likelihood, ("row", "unit"))
     panel, layout = records.panel, Layout.of(records.panel)
     if not len(layout.rows):
@@ -52,9 +50,8 @@ def to_arviz(
     # With one contrast, or one treatment, there is no dimension for it.
     names = {"contrast": list(map(str, contrasts))} if len(contrasts) > 1 else {}
     each: Any = slice(None) if names else 0
-    legacy = version("arviz").startswith("0.")
-    # ArviZ 1 tells counts by their type. Given integers, 0.23's loo_pit runs a spline across rows.
-    kind = np.int64 if records.encoding.outcome.link.discrete and not legacy else np.float64
+    # ArviZ tells counts by their type.
+    kind = np.int64 if records.encoding.outcome.link.discrete else np.float64
 
     def quantities(values: dict[str, np.ndarray]) -> dict[str, xr.DataArray]:
         effects = values["effect"]
@@ -88,9 +85,7 @@ def to_arviz(
         dataset = xr.Dataset(variables, attrs=attrs)
         own = {key: coord for key, coord in coords.items() if coord[0] in dataset.dims}
         datasets[name] = dataset.assign_coords(own)
-    if legacy:
-        return import_module("arviz").InferenceData(**datasets)
-    # ArviZ 1's summary stacks a group's variables, and fails on a coordinate that only some have.
+    # ArviZ's summary stacks a group's variables, and fails on a coordinate that only some have.
     bare = {name: datasets[name].reset_coords(drop=True) for name in ("posterior", "prior")}
     return xr.DataTree.from_dict(datasets | bare)
 
