@@ -42,5 +42,4 @@ def disagreement(
     on, off = (Outcome(model.likelihood, *each.at(latent)).mean for each in arms)
     effects, turns = on - off, torch.arange(draws) % model.members
     shares = turns.bincount(minlength=model.members)[:, None, None] / draws
-    # Bessel's correction, since their mean has a share of each one's error.
-    return (effects - (shares * effects).sum(0))[turns] * (1 - 1 / model.members) ** -0.5
+    return (effects - (shares * effects).sum(0))[turns]
