@@ -13,7 +13,7 @@ test: $(VENV)/.has-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.table
@@ -35,7 +35,7 @@ notebooks: $(VENV)/.has-test
 
 # The stem names an extra in setup.cfg.
 $(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 $(BIN)/pip:

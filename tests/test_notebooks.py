@@ -9,6 +9,14 @@ import pytest
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "notebooks" / "execute.py"))
 each_notebook = pytest.mark.parametrize("path", SCRIPT["NOTEBOOKS"], ids=lambda path: path.stem)
+#: A step takes as long on a tiny panel as on a large one, so the kernel takes only a few.
+FEW_STEPS = """
+from cdvae_pyro.estimators import cdvae, mixed
+from cdvae_pyro.inference import stopping, training
+
+cdvae.PACE = cdvae.SLOW_PACE = mixed.PACE = stopping.Pace(8, 200, 0.02)
+training.MOST_PHASES = 2
+"""
 
 
 def outputs(notebook):
@@ -23,7 +31,8 @@ def pictures(notebook):
 def test_runs_small_and_draws_what_is_stored(path, monkeypatch):
     monkeypatch.setenv("CDVAE_NOTEBOOK_SIZE", "small")
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    assert pictures(SCRIPT["execute"](path)) == pictures(nbformat.read(path, as_version=4)) > 0
+    found = SCRIPT["execute"](path, FEW_STEPS)
+    assert pictures(found) == pictures(nbformat.read(path, as_version=4)) > 0
 
 
 @each_notebook

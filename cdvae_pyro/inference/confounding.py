@@ -50,7 +50,10 @@ def weigh(
     sizes, axes = torch.linalg.eigh(scale[:, None] * covariance * scale)
     # An adjustment that is far within one of those fades to nothing, and so costs queries no time.
     # So does one too unlikely to reach a 90% interval, which its variance would widen all the same.
-    size, odds = (scale * mean).square().sum() + sizes.sum(), (fits[1:].logsumexp(0) - fits[0]).exp()
+    size, odds = (
+        (scale * mean).square().sum() + sizes.sum(),
+        (fits[1:].logsumexp(0) - fits[0]).exp(),
+    )
     if (share := 1 - 0.3**2 / (size + 1e-30) - 0.05 / odds) <= 0:
         return None, *found
     mean, sizes = share * mean, share * sizes

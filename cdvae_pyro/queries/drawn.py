@@ -16,6 +16,7 @@ from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.models.assignment import as_recorded
 from cdvae_pyro.models.cdvae import Row, plates
 from cdvae_pyro.models.decoder import Decoded, Outcome, Theta
+from cdvae_pyro.queries.disagreement import Disagreement
 from cdvae_pyro.queries.handlers import Redraw, afresh, period_by_period, where_blank
 from cdvae_pyro.seeding import isolated
 from cdvae_pyro.terms import Batch, Records
@@ -45,8 +46,8 @@ class Drawn:
     latent: Tensor  # (draw, unit, time or 1, latent)
     #: The seed, the member and the chunk, which seed any further noise.
     key: tuple[int, ...]
-    #: If this member serves by itself, gives each draw's share of the members' disagreement.
-    disagreement: Callable[[list[Tensor]], Tensor] | None = None
+    #: If this member serves by itself, what the others add to its effects.
+    disagreement: Disagreement | None = None
     #: ``decoded`` once it has also heard each row's own treatment, for outcomes under that one.
     factual: Decoded | None = None
 
@@ -88,7 +89,9 @@ class Drawn:
         effect, kind = treated.mean - untreated.mean, self.member.model.encoding.treatment
         if self.disagreement is None:
             return effect
-        return effect + self.disagreement([side.of(kind, self.batch.treatment) for side in sides])
+        return effect + self.disagreement.by_row(
+            [side.of(kind, self.batch.treatment) for side in sides]
+        )
 
     def replicates(self) -> Tensor:
         """Outcomes with their noise, from one stream, under the recorded treatments."""

@@ -12,7 +12,7 @@ from cdvae_pyro.guides.amortised import Given
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
 from cdvae_pyro.models.decoder import Theta
 from cdvae_pyro.models.lasting import moved
-from cdvae_pyro.queries.disagreement import disagreement
+from cdvae_pyro.queries.disagreement import Disagreement
 from cdvae_pyro.queries.drawn import Drawn, Shares, by_row
 from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.support import CommonSupport, Judge
@@ -146,8 +146,9 @@ class Posterior:
                 decoded = moved(factual, law.kind, traits, theta.get("doubt"))
                 theta["traits"] = traits[:, :, -1:]
             key = (seed, index, int(records.panel.keys[units[0]]))
-            others = partial(disagreement, self.ensemble, batch, factual, belief, draws)
-            doubt = others if only is not None and given == "past" else None
+            doubt = (
+                None if only is None else Disagreement(self.ensemble, batch, factual, belief, draws)
+            )
             factual = factual if given == "past" else decoded
             yield own, Drawn(member, units, batch, theta, decoded, latent, key, doubt, factual)
 

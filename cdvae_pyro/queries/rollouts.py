@@ -109,8 +109,10 @@ class Rollout:
         within = np.zeros((len(self.regimen.plans), panel.n_units, horizon))
         for own, drawn in self._pieces(copies):
             runs = [self._run(drawn, plan, copies) for plan in self.regimen.plans]
-            results, shares = zip(*runs, strict=True)
+            results, shares, paths = zip(*runs, strict=True)
             result = results[0] if len(results) == 1 else results[0] - results[1]
+            if len(results) > 1 and drawn.disagreement:
+                result += drawn.disagreement.by_step(list(paths), drawn.theta)[:, None]
             # Copy c mirrors copy c + copies / 2.
             result = result.unflatten(1, (min(copies, 2), -1)).mean(1)
             values[:, drawn.units, :, own] = result.permute(1, 2, 3, 0).numpy()
@@ -128,8 +130,8 @@ class Rollout:
             for units in np.array_split(chunk, min(math.ceil(paths / CHUNK_ROWS), len(chunk))):
                 yield from posterior.drawn(records, units, "all", self.draws, self.seed, only)
 
-    def _run(self, drawn: Drawn, plan: Setting | Rule, copies: int) -> tuple[Tensor, Tensor]:
-        """One plan's ``(draw, copy, unit, step)`` values, and the share of paths within support.
+    def _run(self, drawn: Drawn, plan: Setting | Rule, copies: int) -> tuple[Tensor, Tensor, Batch]:
+        """A plan's ``(draw, copy, unit, step)`` values, the share within support, and a first path.
 
         Every random number follows from the step alone, so all plans meet the same futures.
         """
@@ -137,7 +139,8 @@ class Rollout:
         units, today = np.tile(drawn.units, copies), bool(self._today[drawn.units[0]])
         history, row, latent, treated = self._start(drawn, copies, today)
         previous = treated, self._last_outcome[units, None].expand(draws, -1, -1)
-        within, noise, values, shares = torch.tensor(True), by_quantile(mirrored=copies > 1), [], []
+        within, noise = torch.tensor(True), by_quantile(mirrored=copies > 1)
+        values, shares, first = [], [], []
         with isolated(*drawn.key[:2]):
             theta = drawn.theta | model.transition.draw_weights(draws)
         if "traits" in theta:
@@ -158,7 +161,9 @@ class Rollout:
             judge = Judge(self.posterior.support, row.batch, model.propensity)
             within = within & judge(row.batch.treatment, policy.changed)
             shares.append(within.view(draws * copies, -1).float().mean(0))
-        return torch.cat(values, -1).unflatten(1, (-1, len(drawn.units))), torch.stack(shares, -1)
+            first.append(row.batch.map(lambda field: field[0, : len(drawn.units)].clone()))
+        found = torch.cat(values, -1).unflatten(1, (-1, len(drawn.units)))
+        return found, torch.stack(shares, -1), Batch.in_turn(first)
 
     def _start(self, drawn: Drawn, copies: int, today: bool) -> tuple[History, Row, Tensor, Tensor]:
         """Each unit's last history, row and u, and the treatments before its plan, as paths.

@@ -60,6 +60,12 @@ class Batch:
     recorded: Tensor
     observed: Tensor
 
+    @classmethod
+    def in_turn(cls, batches: Sequence[Batch]) -> Batch:
+        """The same units' rows, one batch after another."""
+        fields = zip(*(vars(batch).values() for batch in batches), strict=True)
+        return cls(*(torch.cat(field, 1) for field in fields))
+
     @property
     def shape(self) -> torch.Size:
         """The number of units and of periods."""

@@ -80,6 +80,19 @@ def test_members_that_disagree_widen_effects_given_the_past(sketch, family_frame
     assert apart.mean() > 0.01
 
 
+def test_a_plan_is_as_wide_as_the_jackknife_over_members(sketch, family_frame, as_panel):
+    frame = family_frame("normal")
+    fit = sketch(cp.CDVAE(latent_dim=0, confounding="none"), as_panel(frame))
+    fit, last = replace(fit, roots=0 * fit.roots), frame[frame.time == 7]
+    decoded = fit.model.decode(fit.batch(frame))
+    effects = (decoded.arm(1.0).offset - decoded.arm(0.0).offset).detach().numpy()[..., -1]
+    error = fit.encoding.outcome.scale * np.sqrt(4 * effects.var(0))
+    known = {"x1": last[["x1"]].values}
+    found = fit.plan_effect(frame[frame.time < 7], [1], [0], known=known, draws=30).draws
+    np.testing.assert_allclose(found.std("draw"), error, atol=1e-4)
+    assert error.mean() > 0.01
+
+
 @pytest.mark.parametrize("clustered", [False, True])
 def test_the_prior_is_a_mixture_only_where_units_cluster(
     clustered, rng, long_frame, as_panel, tmp_path
