@@ -35,13 +35,13 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
         found = (centres * shares[:, None]).sum(-1) / sizes[:, None]
         apart = centres.sub_(found[..., None]).mul_(shares.sqrt()[:, None]).flatten(2)
         scatter = apart @ apart.mT + torch.einsum("mu,muij->mij", counted[:, 0], covariance)
-        within = scatter / counted.sum(-1, keepdim=True)
+        # A little of the normal prior stays, since u also stands in for the decoder's own errors.
+        within = (scatter / counted.sum(-1, keepdim=True)).lerp(identity, 0.01)
         # EM creeps, and stepping nearly twice as far still converges.
         logits, means = logits.lerp(sizes.log(), 1.8), means.lerp(found.mT, 1.8)
 
     # The components' common covariance is diagonal in its own axes, so u is turned to those.
-    # A little of the normal prior stays, since u also stands in for the decoder's own errors.
-    variance, axes = torch.linalg.eigh(within.lerp(identity, 0.05))
+    variance, axes = torch.linalg.eigh(within)
     for side in model.decoder.sides:
         assert isinstance(side, NetworkDecoder)
         for loadings in side.loadings():
