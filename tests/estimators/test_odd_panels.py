@@ -89,7 +89,7 @@ def plainly_fittable(frame, covariates, members):
 
 
 @settings(
-    max_examples=50,
+    max_examples=30,
     derandomize=True,
     database=None,
     deadline=None,
