@@ -35,7 +35,7 @@ notebooks: $(VENV)/.has-test
 
 # The stem names an extra in setup.cfg.
 $(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 $(BIN)/pip:
