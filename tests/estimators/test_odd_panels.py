@@ -78,8 +78,11 @@ def answers(fit, frame):
             yield [number for finding in fit.diagnose(rows) for number in finding.numbers.values()]
 
 
-def plainly_fittable(frame, covariates, members):
+def plainly_fittable(frame, covariates, estimator):
     """Whether a table has what any fit needs, judged without the checks that would refuse it."""
+    members, recorded = estimator.members, frame.dropna(subset="outcome")
+    if estimator.likelihood == "growth" and recorded.unit.duplicated().sum() < 2:
+        return False  # Growth is from one outcome to the next.
     complete = frame.dropna(subset=["treatment", "outcome"])
     varied = (complete[["treatment", "outcome"]].nunique() > 1).all()
     if not varied or not frame[covariates].notna().any().all():
@@ -129,7 +132,7 @@ def test_odd_panels_give_finite_answers_or_a_clear_error(
         with few_steps():
             fit = estimator.fit(as_panel(frame, covariates=covariates))
     except cp.PanelError:
-        assert not plainly_fittable(frame, covariates, estimator.members)
+        assert not plainly_fittable(frame, covariates, estimator)
         return
     for number, answer in enumerate(answers(fit, frame)):
         assert np.isfinite(np.asarray(answer, dtype=float)).all(), f"answer {number}"
