@@ -2,6 +2,8 @@
 
 import re
 import runpy
+from copy import deepcopy
+from itertools import islice
 from pathlib import Path
 
 import nbformat
@@ -16,23 +18,35 @@ from cdvae_pyro.inference import stopping, training
 
 cdvae.PACE = cdvae.SLOW_PACE = mixed.PACE = stopping.Pace(8, 200, 0.02)
 training.MOST_PHASES = 2
+%reset -f
 """
 
 
-def outputs(notebook):
-    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+@pytest.fixture(scope="module")
+def small_runs():
+    """Each notebook's cells, run in turn by one kernel, since its imports take as long as a run."""
+    own = {path: nbformat.read(path, as_version=4).cells for path in SCRIPT["NOTEBOOKS"]}
+    whole = nbformat.v4.new_notebook()
+    for path, cells in own.items():
+        whole.cells += [nbformat.v4.new_code_cell(f"# {path.name}{FEW_STEPS}"), *cells]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDVAE_NOTEBOOK_SIZE", "small")
+        patch.delenv("MPLBACKEND", raising=False)
+        found = iter(SCRIPT["execute"](deepcopy(whole)).cells)
+    return {path: list(islice(found, 1, 1 + len(cells))) for path, cells in own.items()}
 
 
-def pictures(notebook):
-    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+def outputs(cells):
+    return [output for cell in cells for output in cell.get("outputs", [])]
+
+
+def pictures(cells):
+    return sum("image/png" in output.get("data", {}) for output in outputs(cells))
 
 
 @each_notebook
-def test_runs_small_and_draws_what_is_stored(path, monkeypatch):
-    monkeypatch.setenv("CDVAE_NOTEBOOK_SIZE", "small")
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    found = SCRIPT["execute"](path, FEW_STEPS)
-    assert pictures(found) == pictures(nbformat.read(path, as_version=4)) > 0
+def test_runs_small_and_draws_what_is_stored(path, small_runs):
+    assert pictures(small_runs[path]) == pictures(nbformat.read(path, as_version=4).cells) > 0
 
 
 @each_notebook
@@ -40,7 +54,7 @@ def test_is_stored_as_one_clean_run(path):
     notebook = nbformat.read(path, as_version=4)
     counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1))
-    for output in outputs(notebook):
+    for output in outputs(notebook.cells):
         assert output.output_type != "error"
         assert output.get("name") != "stderr"
         text = output.get("text", "") + output.get("data", {}).get("text/plain", "")

@@ -143,18 +143,18 @@ def test_latent_space_keeps_awkward_categories_in_its_legend(fit, panel):
     assert "$b$" in svg(ax)
 
 
-def test_a_drifting_latent_of_one_dimension_is_drawn_by_row_against_the_effect():
+def test_a_drifting_latent_of_one_dimension_is_drawn_by_row_against_the_effect(sketch):
     panel = cp.simulate.drifting(30, 6).panel
-    fit = cp.CDVAE(latent="drifting", latent_dim=1, members=1).fit(panel)
+    fit = sketch(cp.CDVAE(latent="drifting", latent_dim=1, members=1), panel)
     ax = plots.latent_space(fit, panel, colour="time", ax=fresh())
     effects = fit.ite(panel, draws=200).summary()["mean"]
     np.testing.assert_allclose(ax.collections[0].get_offsets()[:, 1], effects, atol=1e-4)
     assert [len(path.get_xdata()) for path in ax.lines] == [6] * 5
 
 
-def test_a_binary_fit_without_a_latent():
+def test_a_binary_fit_without_a_latent(sketch):
     panel = cp.simulate.binary(40, 6).panel
-    fit = cp.CDVAE(likelihood="bernoulli", latent_dim=0, members=1).fit(panel)
+    fit = sketch(cp.CDVAE(likelihood="bernoulli", latent_dim=0, members=1), panel)
     assert "no latent" in svg(plots.latent_space(fit, panel, ax=fresh()))
     assert "no latent" in svg(fit.diagnose(panel).plot(fresh(4)))
     share = panel.outcome.mean()

@@ -36,11 +36,8 @@ class Gathering:
     With ``everyone``, a dose's weights are for an average over unsupported rows too.
     """
 
-    def __init__(
-        self, posterior: Posterior, asked: Sequence[Sides], everyone: bool = False
-    ) -> None:
+    def __init__(self, kind: Treatment, asked: Sequence[Sides], everyone: bool = False) -> None:
         self._asked, self._everyone = asked, everyone
-        kind = posterior.blueprint.encoding.treatment
         self._dosed = [moves_a_dose(kind, sides) for sides in asked]
         self._rows, self._found = list[Tensor](), [list[list[Tensor]]() for _ in asked]
 
@@ -79,7 +76,7 @@ def gather(
     everyone: bool = False,
 ) -> tuple[np.ndarray, list[Scores | DoseScores]]:
     """:meth:`Gathering.scores` for all units or those given: out of fold, and given the past."""
-    gathering = Gathering(posterior, asked, everyone)
+    gathering = Gathering(records.encoding.treatment, asked, everyone)
     for part in posterior.held_out(records, units):
         gathering.add(part)
     return gathering.scores(records)

@@ -165,9 +165,9 @@ def test_unit_log_likelihood_of_counts_matches_plain_monte_carlo(counts, ragged)
     np.testing.assert_allclose(found, expected[found["unit_id"].values], atol=0.3)
 
 
-def test_a_lone_drifting_member_exports_the_path_of_u():
+def test_a_lone_drifting_member_exports_the_path_of_u(sketch):
     panel = cp.simulate.drifting(30, 6).panel
-    fit = cp.CDVAE(latent="drifting", latent_dim=2, members=1).fit(panel)
+    fit = sketch(cp.CDVAE(latent="drifting", latent_dim=2, members=1), panel)
     tree = fit.to_arviz(panel, 10, log_likelihood="unit")
     np.testing.assert_allclose(
         values(tree, "posterior", "u"), fit.latents(panel, 10).draws, atol=1e-5

@@ -39,7 +39,7 @@ def diagnose(
     """Measure a sample of units with about this many rows, and put every check into words."""
     encoding, parts = records.encoding, posterior.held_out(records, records.sample(rows))
     contrasts, adjusted = standard_contrasts(encoding.treatment), posterior.confounding != "none"
-    gathering = Gathering(posterior, [contrast.sides for contrast in contrasts])
+    gathering = Gathering(encoding.treatment, [contrast.sides for contrast in contrasts])
     found = Measurements.take(posterior, map(gathering.add, parts) if adjusted else parts, seed)
     if not len(found.treatment):
         raise PanelError(
