@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Self
 
-import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from cdvae_pyro.terms.dose import DoseScale
 from cdvae_pyro.terms.treatment import Factor, Treatment
@@ -28,10 +28,17 @@ def dose_outputs(kind: Treatment) -> dict[int, slice]:
     return found
 
 
-def _normal_rule(order: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Nodes and weights in even steps, since Gauss's lie too far apart to follow a dose's bends."""
-    nodes = torch.linspace(-1, 1, order).to(like) * 0.9 * order**0.5
-    return nodes, (-(nodes**2) / 2).softmax(0)
+@cache
+def _normal_rule(count: int, doses: int) -> tuple[Tensor, Tensor]:
+    """A power of two of ``(node, dose)`` standard normal errors, and their weights.
+
+    Gauss's nodes, or a grid's, have too few values of each dose to follow its bends. Sobol's all
+    differ, and are spread wider than the normal so that they reach its tails.
+    """
+    uniform = SobolEngine(doses).draw(count, dtype=torch.float32) + 0.5 / count
+    narrow = torch.special.ndtri(uniform)
+    nodes = 1.4 * narrow
+    return nodes, ((narrow**2 - nodes**2).sum(1) / 2).softmax(0)
 
 
 class TreatmentLaw(TorchDistribution):
@@ -124,22 +131,20 @@ class TreatmentLaw(TorchDistribution):
         arms = self.kind.cells.to(uniform)[(below < uniform[..., :1]).sum(-1)]
         return self._with_doses(arms, torch.special.ndtri(uniform[..., 1:]))
 
-    def quadrature(self, order: int) -> tuple[Tensor, Tensor]:
-        """Values and their weights along a new first dimension, with ``order`` nodes a dose."""
-        kind, (nodes, sizes) = self.kind, _normal_rule(order, self.predictor)
-        index = torch.from_numpy(np.indices((len(kind.cells), *[order] * len(kind.doses))))
-        index, lead = index.flatten(1).T.to(nodes.device), (-1, *[1] * len(self.batch_shape))
-        arms, errors = kind.cells.to(nodes)[index[:, 0]], nodes[index[:, 1:]]
-        weights = nodes.new_ones(len(index))
-        for k, (i, dose) in enumerate(kind.doses.items()):  # Where none is given, one node will do.
-            none = (arms[:, i] == 0) & dose.zero
-            weights = weights * torch.where(none, index[:, k + 1] == 0, sizes[index[:, k + 1]])
-        kept = weights > 0
-        arms, errors = (
-            x[kept].view(int(kept.sum()), *lead[1:], x.shape[-1]) for x in (arms, errors)
-        )
-        chances = self.log_chances[index[kept, 0]].exp() * weights[kept].view(lead)
-        return self._with_doses(arms.expand(-1, *self.batch_shape, -1), errors), chances
+    def quadrature(self) -> tuple[Tensor, Tensor]:
+        """Values of a treatment with doses, and their weights, along a new first dimension."""
+        kind, ones = self.kind, [1] * len(self.batch_shape)
+        rule = _normal_rule(16 * 2 ** len(kind.doses), len(kind.doses))
+        cells, nodes, sizes = (x.to(self.predictor) for x in (kind.cells, *rule))
+        values, weights = [], []
+        for arms, chance in zip(cells, self.log_chances.exp(), strict=True):
+            # Where none is given, one node will do.
+            given = any(arms[i] or not dose.zero for i, dose in kind.doses.items())
+            errors, shares = (nodes, sizes) if given else (nodes[:1], sizes.new_ones(1))
+            arms = arms.expand(len(errors), *self.batch_shape, -1)
+            values.append(self._with_doses(arms, errors.view(len(errors), *ones, -1)))
+            weights.append(shares.view(-1, *ones) * chance)
+        return torch.cat(values), torch.cat(weights)
 
     @cached_property
     def basis_mean(self) -> Tensor:
@@ -149,7 +154,8 @@ class TreatmentLaw(TorchDistribution):
         if not kind.doses:
             return discrete.movedim(0, -1)
         means = dict(zip((kind.terms[k] for k in kind.discrete), discrete, strict=True))
-        (nodes, sizes), scores = _normal_rule(9, discrete), dict[Factor, Tensor]()
+        nodes, sizes = (x.flatten().to(discrete) for x in _normal_rule(16, 1))
+        scores: dict[Factor, Tensor] = {}
         for i, dose in kind.doses.items():
             location, log_scale, *slopes = self.predictor[..., dose_outputs(kind)[i]].unbind(-1)
             for other, slope in zip(couplings(kind, i), slopes, strict=True):

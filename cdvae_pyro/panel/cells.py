@@ -62,10 +62,10 @@ class Cells:
         except (TypeError, ValueError, NotImplementedError) as error:
             raise self._not_plain() from error
 
-    def numbers(self) -> np.ndarray:
+    def numbers(self, advice: str = "") -> np.ndarray:
         """Return the cells as finite floats, NaN where blank. Float32 stays float32.
 
-        The result may be a read-only view of the table.
+        The result may be a read-only view of the table. ``advice`` ends the refusal of a word.
         """
         values = self.values
         if types.is_numeric_dtype(values) and not types.is_complex_dtype(values):
@@ -73,7 +73,9 @@ class Cells:
             numbers = values.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
         else:
             numbers, words = parse_numbers(self.text())
-            self.refuse(words, "That is not a number: correct it, or leave the cell blank.")
+            self.refuse(
+                words, f"That is not a number: correct it, or leave the cell blank.{advice}"
+            )
         self.refuse(np.isinf(numbers), "Values must be finite: correct it, or leave it blank.")
         return numbers
 

@@ -29,7 +29,7 @@ class Treatment:
 def read_treatment(cells: Cells, kind: Kind, treated: Label | None) -> Treatment:
     """Read a column as the kind of treatment that the user says it is."""
     if isinstance(kind, Dose):
-        doses = cells.numbers()
+        doses = cells.numbers(f" For labels, write Arms({cells.name!r}).")
         cells.refuse(abs(doses) > MAX_DOSE, "No dose is that large: correct it, or leave it blank.")
         known = doses[~np.isnan(doses)]
         if known.size and 0 < known.std() < 1e-4 * abs(known.mean()):
@@ -48,10 +48,11 @@ def check_combinations(labels: dict[str, tuple[str, ...]]) -> None:
     sizes = {name: len(arms) or 3 for name, arms in labels.items()}
     if (count := math.prod(sizes.values())) > MAX_COMBINATIONS:
         each = " × ".join(f"{size:,} for {quoted(name)}" for name, size in sizes.items())
+        each += "" if all(labels.values()) else ", where a dose counts as 3"
         raise PanelError(
-            f"The treatments have too many combinations: {count:,} ({each}, where a dose counts as "
-            f"3); the limit is {MAX_COMBINATIONS}. Merge rare arms, write Dose(column) for an "
-            "amount, or move the treatments that you will not ask about to covariates=."
+            f"The treatments have too many combinations: {count:,} ({each}); the limit is "
+            f"{MAX_COMBINATIONS}. Merge rare arms, write Dose(column) for an amount, or move the "
+            "treatments that you will not ask about to covariates=."
         )
 
 

@@ -24,7 +24,7 @@ class Moments:
 
     def __init__(self, part: HeldOut) -> None:
         kind = part.propensity.kind
-        nodes, weights = part.propensity.quadrature({1: 21, 2: 9}.get(len(kind.doses), 5))
+        nodes, weights = part.propensity.quadrature()
         self.nodes, self.weights = nodes[:, 0], weights[:, 0, ..., None]
         basis = kind.basis(self.nodes)
         self.mean = (self.weights * basis).sum(0)

@@ -59,6 +59,9 @@ class CommonSupport:
     adjusts_first: bool
     #: For each dose, how far below and above the propensity's centre it occurs, in its spreads.
     surprises: tuple[tuple[float, float], ...]
+    #: Some scores of a dose. Doses up to each, and doses above it, are cut off as an arm is.
+    levels: Tensor  # (level,)
+    dose_cuts: tuple[Tensor, ...]  # each (side, level, 2, column)
 
     @classmethod
     @torch.no_grad()
@@ -70,6 +73,7 @@ class CommonSupport:
         spans = [range(span.start, span.stop) for c, span in encoding.spans() if c.width > 1]
         sums = [tuple(i for j in span for i in at(Covariates, column=j)) for span in spans]
         columns, kind, seen, errors = (*((i,) for i in watched), *sums), encoding.treatment, [], []
+        dosed, levels = [], torch.linspace(-2.5, 2.5, 41)
         for units in records.chunks(CHUNK_ROWS, records.sample()):
             batch = records.batch(units)
             law, complete = _law(batch, propensity), batch.observed
@@ -79,7 +83,9 @@ class CommonSupport:
             arms = kind.coded_cell(batch.previous_treatment), kind.cell(batch.treatment)
             seen.append([bins, *(x[complete] for x in (*arms, batch.period))])
             doses = law.surprises(batch.treatment)
-            errors.append([z[complete & dose.given(own)] for dose, own, z, _ in doses])
+            given = [(complete & d.given(own), d.score(own), z) for d, own, z, _ in doses]
+            errors.append([z[rows] for rows, _, z in given])
+            dosed.append([(bins[rows[complete], size:], s[rows]) for rows, s, _ in given])
         bins, previous, received, period = (torch.cat(x).numpy() for x in zip(*seen, strict=True))
         shape, cuts = (2, size + 1, 1 + len(columns), len(CUTS) + 1), []
         for arm in range(size):
@@ -97,6 +103,8 @@ class CommonSupport:
             # A hurdle's rows have no earlier amount for as long as they are zero.
             scale.link.hurdle or scale.first_spread <= WORST_FIRST_SPREAD * scale.spread,
             tuple(_extent(torch.cat(own)) for own in zip(*errors, strict=True)),
+            levels,
+            tuple(_dose_cuts(own, levels) for own in zip(*dosed, strict=True)),
         )
 
     def outcomes(self, encoding: Encoding) -> tuple[float, float]:
@@ -133,12 +141,25 @@ class Judge:
             found = found & ((column.arm(own)[..., None] == kind.cells[:, i]) | blank[..., i, None])
         found = found.any(-1)
         if kind.doses and changed[..., list(kind.doses)].any():
-            doses = zip(
-                kind.doses, self._law.surprises(treatment), self.support.surprises, strict=True
-            )
-            for i, (dose, own, z, _), (low, high) in doses:
-                judged = changed[..., i] & ~blank[..., i] & dose.given(own)
-                found = found & (~judged | (dose.occurs(own) & (z >= low) & (z <= high)))
+            limits = self.support.surprises, self._scores
+            doses = zip(kind.doses, self._law.surprises(treatment), *limits, strict=True)
+            for i, (dose, own, z, _), (low, high), (floor, ceiling) in doses:
+                judged, score = changed[..., i] & ~blank[..., i] & dose.given(own), dose.score(own)
+                usual = (z >= low) & (z <= high) & (score > floor) & (score <= ceiling)
+                found = found & (~judged | (dose.occurs(own) & usual))
+        return found
+
+    @cached_property
+    def _scores(self) -> list[tuple[Tensor, Tensor]]:
+        """For each dose, the scores between which it occurs in every tail that a row is in."""
+        support, found = self.support, []
+        for cuts in support.dose_cuts:
+            lacking = torch.zeros(*self.batch.inputs.shape[:-1], *cuts.shape[:2], dtype=torch.bool)
+            for k in cuts.isfinite().flatten(0, 2).any(0).nonzero()[:, 0].tolist():
+                values = _sums(self.batch, support.columns[k : k + 1])[..., None]
+                lacking |= (values < cuts[..., 0, k]) | (values > cuts[..., 1, k])
+            floor = support.levels.where(lacking[..., 0, :], -torch.inf).amax(-1)
+            found.append((floor, support.levels.where(lacking[..., 1, :], torch.inf).amin(-1)))
         return found
 
     @cached_property
@@ -183,6 +204,21 @@ def _extent(errors: Tensor) -> tuple[float, float]:
     share = 0.1 / math.sqrt(len(errors) + 1)
     low, high = np.quantile(errors.numpy(), [share, 1 - share]) if len(errors) else (0, 0)
     return math.floor(8 * low) / 8, math.ceil(8 * high) / 8
+
+
+def _dose_cuts(chunks: Sequence[tuple[Tensor, Tensor]], levels: Tensor) -> Tensor:
+    """From the ``(row, column)`` bins and the scores of the rows that had a dose."""
+    bins, scores = map(torch.cat, zip(*chunks, strict=True))
+    shape = len(levels) + 1, 1, bins.shape[1], len(CUTS) + 1
+    cells = torch.bucketize(scores, levels)[:, None] * shape[2] + torch.arange(shape[2])
+    counts = np.bincount((cells * shape[3] + bins).flatten(), None, math.prod(shape))
+    *below, every = counts.reshape(shape).cumsum(0)
+    sides = [np.stack([every - own, own]) for own in below]
+    cuts = [
+        [np.concatenate([_lowest(own[::way]), -_lowest(own[::way, ..., ::-1])]) for own in sides]
+        for way in (1, -1)
+    ]
+    return torch.tensor(np.array(cuts)).float()
 
 
 def _reach(values: Tensor, encoding: Encoding) -> Tensor:

@@ -51,7 +51,8 @@ def upgraded(contents: Tree) -> Tree:
         "transition": _transition(values["dynamics"], old),
         "lasting": None,
         "support": {key: support[key] for key in ("reach", "adjusts_first")}
-        | {"occurs": support["occurs"][:, arms], "columns": (), "cuts": cuts, "surprises": ()},
+        | {"occurs": support["occurs"][:, arms], "columns": (), "cuts": cuts}
+        | {"surprises": (), "levels": torch.zeros(0), "dose_cuts": ()},
         **{key: values[key] for key in ("run", "history", "roots")},
         "parameters": _state(ensembles["ensemble"]["state"]),
         "samples": _state(ensembles["samples"]["state"]) if "samples" in ensembles else None,

@@ -12,6 +12,9 @@ from torch import Tensor
 from cdvae_pyro.terms import skew
 from cdvae_pyro.terms.disclosure import FEWEST_HOLDERS, blurred, common
 
+#: The splines' knots, with equally many doses between each two. Fewer cannot follow a threshold.
+KNOTS = 8
+
 
 def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     """The broken line through ``(knot,)`` or ``(knot, curve)`` values, continued at both ends."""
@@ -63,8 +66,8 @@ class DoseScale:
         distinct, ordered, positive = np.unique(values), np.sort(values), bool(values.min() > 0)
         few = len(distinct) <= 12 and len(common(values, holders)) == len(distinct)
         knots, places = (
-            distinct if few else _quantiles(values, holders, last, count, positive)
-            for last, count in ((2.4, 9), (1.9, 6))
+            distinct if few else _quantiles(values, holders, levels, positive)
+            for levels in (np.linspace(-2.4, 2.4, 9), ndtri(np.linspace(0.03, 0.97, KNOTS)))
         )
         below = (ordered.searchsorted(knots) + ordered.searchsorted(knots, "right")) / 2
         # The slope keeps two knots apart that have the same doses below them.
@@ -134,10 +137,10 @@ class DoseScale:
 
 
 def _quantiles(
-    values: np.ndarray, units: np.ndarray, last: float, count: int, positive: bool
+    values: np.ndarray, units: np.ndarray, levels: np.ndarray, positive: bool
 ) -> np.ndarray:
-    """Two or more distinct quantiles, none of which is one unit's own dose."""
-    logged, scores = np.log(values) if positive else values, torch.linspace(-last, last, count)
+    """Two or more distinct quantiles, at these normal ``levels``, and none one unit's own dose."""
+    logged, scores = np.log(values) if positive else values, torch.tensor(levels).float()
     centre, scale = logged.mean(), logged.std()
     found = np.unique(skew.knots(torch.tensor((logged - centre) / scale), units, scores).double())
     found = centre + scale * (found if len(found) > 1 else np.array([-1, 1]))
@@ -146,7 +149,7 @@ def _quantiles(
 
 def _curves(ordered: np.ndarray, knots: np.ndarray) -> tuple[Tensor, Tensor]:
     """A grid, and the curves on it. They are Demmler and Reinsch's, with smoothness in the rank."""
-    knots = knots[np.unique(np.linspace(0, len(knots) - 1, 6).round().astype(int))]
+    knots = knots[np.unique(np.linspace(0, len(knots) - 1, KNOTS).round().astype(int))]
     grid = np.interp(np.linspace(0, len(knots) - 1, 8 * len(knots) - 7), range(len(knots)), knots)
     splines = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")(grid)
     sample = torch.from_numpy(ordered[:: len(ordered) // 2000 + 1])

@@ -10,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from pyro import poutine
+from scipy.special import expit
 
 import cdvae_pyro as cp
 from cdvae_pyro.report import Report
@@ -148,6 +149,31 @@ def test_a_dose_that_units_like_this_one_never_get_is_marked(long_frame, as_pane
     assert not fit.forecast(frame, [50], draws=5).supported.any()
     with pytest.raises(cp.PanelError, match="no unit has a supported row"):
         fit.average_effect(frame, treatment=50, versus=20)
+
+
+def test_a_groups_cap_on_the_dose_is_seen_though_its_doses_vary_widely(
+    long_frame, as_panel, sketch
+):
+    rng = np.random.default_rng(0)
+    frail = (rng.random((300, 1)) < 0.25).repeat(6, 1)
+    mg = rng.uniform(2, np.where(frail, 15, 55))
+    frame = long_frame(treatment=mg, outcome=rng.normal(mg / 20), x1=1 * frail)
+    fit = sketch(cp.MixedEffects(members=2), as_panel(frame, treatment=cp.Dose("treatment")))
+    below, above = (fit.predict(frame, mg, draws=1).supported for mg in (12, 19))
+    assert below.all() and (above == ~frail.ravel()).all()
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_an_average_follows_a_threshold_with_the_error_that_it_should(others, long_frame, as_panel):
+    rng = np.random.default_rng(0)
+    mg, more = rng.uniform(0, 50, (2, 500, 6))
+    frame = long_frame(mg=mg, more=more, outcome=rng.normal(2 * expit((mg - 25) / 2), 0.5))
+    panel = as_panel(frame, treatment=[cp.Dose("mg"), cp.Dose("more")][: 1 + others])
+    fit = cp.MixedEffects(members=2).fit(panel)
+    found = fit.average_effect(panel, treatment={"mg": 30}, versus={"mg": 20}).iloc[0]
+    assert abs(found.estimate - 2 * (expit(2.5) - expit(-2.5))) < 3 * found.se
+    # Each of the two points rests on about a seventh of the rows.
+    assert found.se == pytest.approx(0.5 * np.sqrt(2 * 7 / mg.size), rel=0.3)
 
 
 def test_support_is_for_the_arms_that_were_asked_for(long_frame, as_panel, sketch):
