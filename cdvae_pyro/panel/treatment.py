@@ -29,7 +29,7 @@ class Treatment:
 def read_treatment(cells: Cells, kind: Kind, treated: Label | None) -> Treatment:
     """Read a column as the kind of treatment that the user says it is."""
     if isinstance(kind, Dose):
-        doses = cells.numbers(f" For labels, write Arms({cells.name!r}).")
+        doses = cells.numbers(f" Write treatment=Arms({cells.name!r}) if it holds labels.")
         cells.refuse(abs(doses) > MAX_DOSE, "No dose is that large: correct it, or leave it blank.")
         known = doses[~np.isnan(doses)]
         if known.size and 0 < known.std() < 1e-4 * abs(known.mean()):
