@@ -14,13 +14,16 @@ from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms.contrasts import read_contrast
 from cdvae_pyro.terms.treatment import Treatment
 
+#: The forest shrinks none of a dose's bends, so it does best with only the smoothest.
+BENDS = 2
+
 
 @dataclass(frozen=True)
 class CausalForest:
     """``CausalForestDML`` with boosted nuisance models, cross-fitted by unit.
 
-    Combinations of arms are its categories. With a dose, its treatments are the same curves and
-    interactions that the library's own models have. It needs the extra ``cdvae_pyro[forest]``.
+    Combinations of arms are its categories. With a dose, its treatments are the smoother curves and
+    the interactions of the library's own models. It needs the extra ``cdvae_pyro[forest]``.
 
     Parameters
     ----------
@@ -124,4 +127,7 @@ class ForestFit(BaselineFit):
 
 
 def _encoded(kind: Treatment, values: Tensor) -> np.ndarray:
-    return (kind.basis(values) if kind.doses else kind.cell(values)).numpy()
+    if not kind.doses:
+        return kind.cell(values).numpy()
+    smooth = [all(arm >= -1 - BENDS for _, arm in term) for term in kind.terms]
+    return kind.basis(values).numpy()[..., smooth]
