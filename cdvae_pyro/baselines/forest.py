@@ -14,7 +14,7 @@ from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms.contrasts import read_contrast
 from cdvae_pyro.terms.treatment import Treatment
 
-#: The forest shrinks none of a dose's bends, so it does best with only the smoothest.
+#: The forest shrinks none of a dose's bends, so more of them add noise to most contrasts.
 BENDS = 2
 
 

@@ -67,8 +67,9 @@ class Posterior:
     def held_out(self, records: Records, units: np.ndarray | None = None) -> Iterator[HeldOut]:
         """Every unit, or those given, once. A lone member also serves the units it trained on."""
         kind = records.encoding.treatment
-        nodes = len(kind.cells) * len(kind.doses)  # Averages integrate each row over its doses.
-        for fold, chunk in self.ensemble.by_fold(records, CHUNK_ROWS // max(nodes, 1), units):
+        # Averages integrate each row over its doses, which takes memory for every cell of each.
+        rows_at_once = CHUNK_ROWS // max(len(kind.cells) * len(kind.doses), 1)
+        for fold, chunk in self.ensemble.by_fold(records, rows_at_once, units):
             batch, rows = records.batch(chunk), records.rows(chunk)[0]
             yield HeldOut(self.folds[fold], batch, chunk, rows, self.judge(batch))
 
