@@ -367,6 +367,17 @@ def test_a_combination_that_never_occurs_is_no_imbalance(as_panel):
     assert cp.MixedEffects().fit(panel).diagnose(panel)["balance"].level == "ok"
 
 
+def test_a_shift_that_passes_the_highest_dose_is_no_imbalance(long_frame, as_panel):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 1)) + rng.normal(0, 0.3, (300, 8))
+    mg = 50 * expit(x + rng.normal(1, 1, x.shape)) * (rng.random(x.shape) > 0.2)
+    frame = long_frame(treatment=mg, outcome=rng.normal(mg / 20), x1=x)
+    panel = as_panel(frame, treatment=cp.Dose("treatment"))
+    found = cp.MixedEffects(members=2).fit(panel).diagnose(panel)
+    assert found["overlap"].numbers["supported"] < 0.8 * mg.size
+    assert found["balance"].level == "ok"
+
+
 def test_a_curve_of_chances_stays_between_0_and_1(as_panel, sketch):
     frame = Doses(40, 5).frame
     panel = as_panel(frame.assign(outcome=frame.outcome > -1), treatment=cp.Dose("mg"))

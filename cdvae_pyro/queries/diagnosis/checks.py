@@ -49,7 +49,7 @@ def diagnose(
     if adjusted:
         move = design.largest_move(contrasts, gathering.scores(records)[1], encoding)
     for k, contrast in enumerate(contrasts):
-        own = replace(found, **{name: getattr(found, name)[:, k] for name in SPLIT})
+        own = replace(found, **{name: getattr(found, name)[:, k] for name in (*SPLIT, "compared")})
         named = f"For {contrast}, the worst of {len(contrasts)}: " if len(contrasts) > 1 else ""
         splits.append((own, named, design.balance_table(own, encoding)))
     overlap, (checked, *_) = _worst([design.overlap(own) for own, *_ in splits], splits)

@@ -42,8 +42,8 @@ def overlap(found: Measurements) -> Verdict:
 def balance_table(found: Measurements, encoding: Encoding) -> pd.DataFrame:
     """The arms' standardised differences, before and after overlap weights."""
     names = list(balanced_inputs(encoding).values())
-    values = found.balanced[found.supported].astype(np.float64)
-    w, e = found.treatment[found.supported], found.propensity[found.supported]
+    values = found.balanced[found.compared].astype(np.float64)
+    w, e = found.treatment[found.compared], found.propensity[found.compared]
     if not 0 < w.sum() < len(w):
         return pd.DataFrame(np.nan, names, ["before", "after"])
 
@@ -61,7 +61,7 @@ def balance(table: pd.DataFrame, found: Measurements) -> Verdict:
     if table["after"].isna().all():
         return "note", "There is nothing to balance among the supported rows.", {}
     before, after = (float(table[name].abs().max()) for name in ("before", "after"))
-    w, e = found.treatment[found.supported], found.propensity[found.supported]
+    w, e = found.treatment[found.compared], found.propensity[found.compared]
     chance = math.sqrt(sum(1 / max(_effective_size(x), 1) for x in (w * (1 - e), (1 - w) * e)))
     text = (
         f"The arms differ by at most {before:.2f} standard deviations before weighting and "

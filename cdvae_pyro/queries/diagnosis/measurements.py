@@ -34,6 +34,9 @@ class Measurements:
     treatment: np.ndarray  # (row, contrast)
     propensity: np.ndarray
     supported: np.ndarray
+    #: The rows on which arms are compared. A shift's support follows the dose that was received,
+    #: so to select by it would itself unbalance them.
+    compared: np.ndarray
     pit: np.ndarray
     log_density: np.ndarray
     #: The inputs whose balance is checked.
@@ -72,6 +75,7 @@ class Measurements:
             by_row = {
                 **_splits(part),
                 "supported": supported,
+                "compared": supported | doses,
                 "pit": pit,
                 "log_density": part.log_density()[0],
                 "balanced": batch.inputs[..., balanced],
@@ -80,8 +84,7 @@ class Measurements:
             for name, values in by_row.items():
                 found[name].append(values[batch.observed])
 
-            # A shift's support depends on the dose received, and would bias these scores.
-            counted = batch.observed[..., None] & (supported | doses)
+            counted = batch.observed[..., None] & by_row["compared"]
             contrast = (decoded.received - part.propensity.basis_mean)[..., :mains] * counted
             learned = (whole - part.latent[0])[..., None, :]
             lessons = [contrast * (b * learned).sum(-1) for b in (off[..., None, :], effects)]
