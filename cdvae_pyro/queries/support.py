@@ -94,7 +94,7 @@ class CommonSupport:
             cells = ((received == arm) * (size + 1) + previous)[rows, None] * len(own)
             cells = (cells + np.arange(len(own))) * shape[-1] + bins[rows][:, own]
             counts = np.bincount(cells.ravel(), None, math.prod(shape)).reshape(shape)
-            cuts.append(np.stack([_lowest(counts), -_lowest(counts[..., ::-1])], 1))
+            cuts.append(_both_tails(counts))
         return cls(
             torch.from_numpy(occurs),
             columns,
@@ -155,7 +155,7 @@ class Judge:
         support, found = self.support, []
         for cuts in support.dose_cuts:
             lacking = torch.zeros(*self.batch.inputs.shape[:-1], *cuts.shape[:2], dtype=torch.bool)
-            for k in cuts.isfinite().flatten(0, 2).any(0).nonzero()[:, 0].tolist():
+            for k in _cut_columns(cuts):
                 values = _sums(self.batch, support.columns[k : k + 1])[..., None]
                 lacking |= (values < cuts[..., 0, k]) | (values > cuts[..., 1, k])
             floor = support.levels.where(lacking[..., 0, :], -torch.inf).amax(-1)
@@ -175,11 +175,16 @@ class Judge:
         near = ((x := batch.read(bounded)) == x.clamp(*support.reach[:, bounded])).all(-1)
         adjusted = ~batch.first | support.adjusts_first
         found = support.occurs[batch.period, previous] & (near & adjusted)[..., None]
-        for k in support.cuts.isfinite().flatten(0, 2).any(0).nonzero()[:, 0].tolist():
+        for k in _cut_columns(support.cuts):
             values = _sums(batch, support.columns[k - 1 : k]) if k else _log_odds(self._law)
             low, high = support.cuts[..., k][previous].unbind(-2)
             found = found & (values >= low) & (values <= high)
         return found
+
+
+def _cut_columns(cuts: Tensor) -> list[int]:
+    """The columns that are cut anywhere, which are usually few."""
+    return cuts.isfinite().flatten(0, -2).any(0).nonzero()[:, 0].tolist()
 
 
 def _law(batch: Batch, propensity: Propensity) -> TreatmentLaw:
@@ -214,10 +219,7 @@ def _dose_cuts(chunks: Sequence[tuple[Tensor, Tensor]], levels: Tensor) -> Tenso
     counts = np.bincount((cells * shape[3] + bins).flatten(), None, math.prod(shape))
     *below, every = counts.reshape(shape).cumsum(0)
     sides = [np.stack([every - own, own]) for own in below]
-    cuts = [
-        [np.concatenate([_lowest(own[::way]), -_lowest(own[::way, ..., ::-1])]) for own in sides]
-        for way in (1, -1)
-    ]
+    cuts = [[_both_tails(own[::way])[0] for own in sides] for way in (1, -1)]
     return torch.tensor(np.array(cuts)).float()
 
 
@@ -259,6 +261,11 @@ def _occurs(counts: np.ndarray) -> np.ndarray:
     occurs = overall & ~absent(counts) & ~absent(counts.sum(1, keepdims=True))
     # A period with nothing to count, such as today's, is like the latest one that had something.
     return occurs[np.maximum.accumulate(np.where(counts.sum((1, 2)), np.arange(len(counts)), 0))]
+
+
+def _both_tails(counts: np.ndarray) -> np.ndarray:
+    """The cuts below and above which an arm is lacking, ``(previous, 2, column)``."""
+    return np.stack([_lowest(counts), -_lowest(counts[..., ::-1])], 1)
 
 
 def _lowest(counts: np.ndarray) -> np.ndarray:
