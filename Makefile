@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# uv compiles nothing, so without cached bytecode every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test benchmark benchmark-quick notebooks
 
@@ -34,9 +36,10 @@ notebooks: $(VENV)/.has-test
 	$(BIN)/python notebooks/execute.py
 
 # The stem names an extra in setup.cfg.
-$(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+$(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
-$(BIN)/pip:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt uv
