@@ -24,21 +24,21 @@ CONTRASTS = {
     ],
 }
 CURVES = {Doses: [0, 10, 20, 35], Combined: [3, 5, 7]}
+#: No number of a dose's bends suits the forest in every contrast, so it is credited with its best.
+BENDS = (0, 1, 2, 3, 6)
 
 
 def effects(world: type, seed: int, periods: int = 20):
     train = world(periods=periods, seed=seed)
     test, fits = train.new_units(500), {}
-    for name, estimator in {
-        "CDVAE": cp.CDVAE(),
-        "mixed": cp.MixedEffects(),
-        "forest": cp.baselines.CausalForest(),
-    }.items():
+    bends = BENDS if world in CURVES else BENDS[:1]
+    forests = {f"forest with {n} bends": cp.baselines.CausalForest(bends=n) for n in bends}
+    for name, estimator in {"CDVAE": cp.CDVAE(), "mixed": cp.MixedEffects(), **forests}.items():
         start = time.process_time()
         fits[name] = estimator.fit(train.panel, seed=seed), time.process_time() - start
     for treatment, versus in CONTRASTS[world]:
         truth, asked = test.effect(treatment, versus), {"treatment": treatment, "versus": versus}
-        tables = {("forest", "past"): fits["forest"][0].ite(test.panel, **asked)}
+        tables = {(name, "past"): fits[name][0].ite(test.panel, **asked) for name in forests}
         for name, given in (("CDVAE", "all"), ("CDVAE", "past"), ("mixed", "all")):
             tables[name, given] = fits[name][0].ite(test.panel, given, **asked).summary()
         for (name, given), table in tables.items():

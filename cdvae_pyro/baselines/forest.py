@@ -14,9 +14,6 @@ from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms.contrasts import read_contrast
 from cdvae_pyro.terms.treatment import Treatment
 
-#: The forest shrinks none of a dose's bends, so more of them add noise to most contrasts.
-BENDS = 2
-
 
 @dataclass(frozen=True)
 class CausalForest:
@@ -33,15 +30,19 @@ class CausalForest:
         The size of the forest, a multiple of 4.
     tune : bool
         Whether EconML first chooses the trees' depth and leaves, which takes several times as long.
+    bends : int
+        How many of a dose's bends it gets, the smoothest first. It shrinks none, so each adds noise.
     """
 
     lags: int = 2
     trees: int = 100
     tune: bool = False
+    bends: int = 2
 
     def __post_init__(self) -> None:
-        if self.lags < 0:
-            raise SettingError(f"lags must not be negative, but is {self.lags}.")
+        for name in ("lags", "bends"):
+            if (value := getattr(self, name)) < 0:
+                raise SettingError(f"{name} must not be negative, but is {value}.")
         if self.trees < 4 or self.trees % 4:
             raise SettingError(f"trees must be a positive multiple of 4, not {self.trees}.")
 
@@ -65,7 +66,7 @@ class CausalForest:
                 f"values of {panel.columns.title!r}. This panel has too few units for that."
             )
         boosting = {"early_stopping": True, "max_iter": 500, "random_state": seed}
-        treatment, regressor = _encoded(kind, values), Regressor(**boosting)
+        treatment, regressor = _encoded(kind, values, self.bends), Regressor(**boosting)
         model = CausalForestDML(
             model_y=regressor,
             model_t=MultiOutputRegressor(regressor) if kind.doses else Classifier(**boosting),
@@ -80,7 +81,7 @@ class CausalForest:
             model.tune(outcome, treatment, X=history)
         model.cv = [(np.flatnonzero(half != h), np.flatnonzero(half == h)) for h in (0, 1)]
         model.fit(outcome, treatment, X=history)
-        return ForestFit(inputs, self.lags, model)
+        return ForestFit(inputs, self.lags, self.bends, model)
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,6 +89,7 @@ class ForestFit(BaselineFit):
     """A fitted `CausalForest`. `model` is EconML's estimator, of the standardised outcome."""
 
     lags: int
+    bends: int
     model: Any
 
     def ite(
@@ -101,7 +103,7 @@ class ForestFit(BaselineFit):
             raise SettingError(f"prob must lie between 0 and 1, not {prob}.")
         kind = self.inputs.treatment
         sides, blank = self._set(panel, read_contrast(kind, treatment, versus).sides)
-        treated, untreated = (_encoded(kind, side) for side in sides)
+        treated, untreated = (_encoded(kind, side, self.bends) for side in sides)
         history = self.inputs.history(panel, self.lags)
         inference = self.model.effect_inference(history, T0=untreated, T1=treated)
         estimates = np.array([inference.point_estimate, *inference.conf_int(alpha=1 - prob)])
@@ -121,13 +123,13 @@ class ForestFit(BaselineFit):
             for each in model.models_t[0]
         ]
         slopes = model.const_marginal_effect(history).reshape(len(history), -1)
-        terms = (_encoded(kind, values) for values in treatments)
+        terms = (_encoded(kind, values, self.bends) for values in treatments)
         terms = (x if kind.doses else model.transformer.transform(x[:, None]) for x in terms)
         return [outcome + ((x - np.mean(assigned, 0)) * slopes).sum(1) for x in terms]
 
 
-def _encoded(kind: Treatment, values: Tensor) -> np.ndarray:
+def _encoded(kind: Treatment, values: Tensor, bends: int) -> np.ndarray:
     if not kind.doses:
         return kind.cell(values).numpy()
-    smooth = [all(arm >= -1 - BENDS for _, arm in term) for term in kind.terms]
+    smooth = [all(arm >= -1 - bends for _, arm in term) for term in kind.terms]
     return kind.basis(values).numpy()[..., smooth]
