@@ -27,6 +27,7 @@ benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.tumour
 	$(BIN)/python -m benchmarks.lasting removal
 	$(BIN)/python -m benchmarks.lasting cost
+	$(BIN)/python -m benchmarks.trials
 
 benchmark-quick: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.table --quick

@@ -31,7 +31,7 @@ class CausalForest:
     tune : bool
         Whether EconML first chooses the trees' depth and leaves, which takes several times as long.
     bends : int
-        How many of a dose's bends it gets, the smoothest first. It shrinks none, so each adds noise.
+        How many of a dose's bends it gets, the smoothest first. It shrinks none of them.
     """
 
     lags: int = 2

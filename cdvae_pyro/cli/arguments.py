@@ -84,6 +84,13 @@ def _fit(command: argparse.ArgumentParser) -> None:
     )
     columns.add_argument("--exposure", metavar="COLUMN", help="for counts, such as weeks at risk")
     columns.add_argument("--treated", metavar="LABEL", help="unless it is 1, yes or true")
+    columns.add_argument(
+        "--probability",
+        action="append",
+        metavar="VALUE",
+        help="the known chance of treatment, as a number or a column; for arms, each ARM=VALUE",
+    )
+    columns.add_argument("--available", metavar="COLUMN", help="1 where treatment was possible")
     _reading(command)
 
     model = command.add_argument_group("model")

@@ -15,7 +15,7 @@ from cdvae_pyro.cli.outputs import check_free, unused, with_folder
 if TYPE_CHECKING:
     from cdvae_pyro.terms.contrasts import Contrast
 
-_ROLES = ("unit", "time", "outcome", "covariates", "exposure", "treated")
+_ROLES = ("unit", "time", "outcome", "covariates", "exposure", "treated", "available")
 
 
 def demo(options: Namespace) -> None:
@@ -40,7 +40,8 @@ def fit(options: Namespace) -> None:
         raise cp.SettingError("--latent drifting needs --model cdvae.")
     check_whole("--draws", options.draws, 1, MOST_DRAWS)
     roles = {role: getattr(options, role) for role in _ROLES}
-    panel = _read(options, roles | {"treatment": treatments.kinds(options.treatments)})
+    roles["treatment"] = kinds = treatments.kinds(options.treatments)
+    panel = _read(options, roles | {"probability": treatments.chances(options.probability, kinds)})
     asked = treatments.before_fitting(panel, options)
 
     estimator = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from cdvae_pyro.errors import CdvaeError
 
-_KEYWORDS = "treated|exposure|sheet|decimal|encoding|likelihood|device"
+_KEYWORDS = "treated|exposure|probability|available|sheet|decimal|encoding|likelihood|device"
 #: The library's advice names keywords, and the command's must name options.
 _REWORDINGS: tuple[tuple[str, Any], ...] = (
     (r"dayfirst=True or False( to read_panel[^,]*)?", "--dayfirst or --no-dayfirst"),

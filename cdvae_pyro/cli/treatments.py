@@ -27,6 +27,24 @@ def kinds(given: list[tuple[str, str]]) -> list[Kind]:
     return [make[option](text) for option, text in given]
 
 
+def chances(texts: list[str] | None, given: list[Kind]) -> Any:
+    """What ``--probability`` says, as the library's keyword."""
+
+    def one(text: str) -> str | float:
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+    if not texts:
+        return None
+    if not isinstance(given[0], cp.Arms):
+        return one(texts[-1])
+    if not all("=" in text for text in texts):
+        raise cp.SettingError("With --arms, repeat --probability as ARM=VALUE for each arm.")
+    return {arm: one(value) for arm, _, value in (text.rpartition("=") for text in texts)}
+
+
 def as_options(treatments: Iterable[Kind]) -> str:
     """The inverse of :func:`kinds`, but for any reference."""
     return " ".join(

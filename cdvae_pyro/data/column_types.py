@@ -30,7 +30,7 @@ def type_columns(
     """
     columns = table.columns
     amounts = [column_of(kind) for kind in columns.kinds if not isinstance(kind, Arms)]
-    quantities = (columns.time, *amounts, columns.outcome, columns.exposure)
+    quantities = (columns.time, *amounts, columns.outcome, columns.exposure, *columns.design)
     typed = {columns.unit: _ids(table.cells(columns.unit))}
     texts: dict[str, pd.Series] = {}
     marks: dict[str, set[str]] = {}

@@ -1,9 +1,10 @@
 """From a file on disk to a panel."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from cdvae_pyro.data.column_types import type_columns, type_dates
 from cdvae_pyro.data.delimited import read_delimited
@@ -27,6 +28,8 @@ def read_panel(
     covariates: Iterable[str] = (),
     exposure: str | None = None,
     treated: Label | None = None,
+    probability: str | float | Mapping[Any, str | float] | None = None,
+    available: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
     decimal: str | None = None,
@@ -41,7 +44,7 @@ def read_panel(
     ----------
     path : str or path
         The file.
-    unit, time, treatment, outcome, covariates, exposure, treated
+    unit, time, treatment, outcome, covariates, exposure, treated, probability, available
         As for :class:`Panel`.
     sheet : str, optional
         The name of a workbook's sheet, if several have the columns.
@@ -57,7 +60,9 @@ def read_panel(
     PanelError
         If the file cannot be read or is ambiguous. The message names the line and the mend.
     """
-    columns = Columns.named(unit, time, treatment, outcome, covariates, exposure, treated)
+    columns = Columns.named(
+        unit, time, treatment, outcome, covariates, exposure, treated, probability, available
+    )
     if decimal not in (None, *MARKS):
         raise SettingError(f"decimal= takes '.' or ',', not {decimal!r}.")
     if dayfirst not in (None, True, False):

@@ -207,13 +207,19 @@ class Estimator:
         return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
 
     def _settled(self, panel: Panel) -> tuple[Self, Records]:
-        """These settings with the likelihood chosen, and the panel as they read it."""
+        """These settings with their choices made, and the panel as they read it."""
         if not isinstance(panel, Panel):
             raise PanelError(
                 f"Expected a Panel, not {type(panel).__name__}. Name the columns first: "
                 "Panel(table, unit=..., time=..., treatment=..., outcome=..., covariates=[...])."
             )
         check_varies(panel)
+        if panel.columns.probability is not None:
+            if self.confounding == "lasting":
+                raise SettingError(
+                    'Known probabilities leave no room for confounding="lasting". Drop one of them.'
+                )
+            self = replace(self, confounding="none")
         if self.likelihood == "auto":
             self = replace(self, likelihood=suited_family(panel))
         if self.family().refuses_spikes:

@@ -33,7 +33,7 @@ from cdvae_pyro.queries.latents import Latents
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan
 from cdvae_pyro.queries.rollouts import Rollout
-from cdvae_pyro.queries.scores import Target
+from cdvae_pyro.queries.scores import Scale, Target
 from cdvae_pyro.queries.sensitivity import Sensitivity
 from cdvae_pyro.queries.support import CommonSupport
 from cdvae_pyro.queries.trajectories import trajectories
@@ -206,6 +206,7 @@ class Fit:
         *,
         treatment: Any = None,
         versus: Any = None,
+        scale: Scale = "difference",
     ) -> pd.DataFrame:
         """The doubly robust, cross-fitted mean effect over supported rows that are complete.
 
@@ -219,6 +220,9 @@ class Fit:
             A group in which under two units have an arm gets NaN, and a warning says so.
         treatment, versus : optional
             For one column of :class:`Arms`, leaving out ``treatment`` gives a row for each arm.
+        scale : {"difference", "ratio"}
+            How the two sides' mean outcomes are compared. A ratio, of risks or rates for instance,
+            has its interval from the log scale.
 
         Returns
         -------
@@ -234,7 +238,9 @@ class Fit:
             contrasts = [read_contrast(kind, treatment, versus)]
         else:
             contrasts = read_contrasts(kind, treatment, versus)
-        table = average_table(self.posterior, self.records(panel), contrasts, target, by, prob)
+        table = average_table(
+            self.posterior, self.records(panel), contrasts, target, by, prob, scale
+        )
         among = "" if by is None else f"{by} = "
         if reasons := [
             f"for {among}{label}, {why}" for label, why in table.attrs["reasons"].items()

@@ -105,7 +105,11 @@ class MixedEffects(Estimator):
         classical = isinstance(encoding.columns.treatment, str)
         mains = range(0 if classical else len(encoding.treatment.mains))
         earlier = [place for k in mains for place in at(TreatmentLags, column=k)]
-        baseline, effect = (*shared, *earlier, *lags, *at(Zeros, Start)), (*shared, *lags[:1])
+        # All rows that have an effect are available, so that cannot modify it.
+        spans = [span for c, span in encoding.spans() if c.name == encoding.columns.available]
+        constant = [place for span in spans for place in at(Covariates, column=span.start)]
+        baseline = (*shared, *earlier, *lags, *at(Zeros, Start))
+        effect = (*(place for place in shared if place not in constant), *lags[:1])
         priors, widest = self.priors, 1 / encoding.outcome.spread
         if encoding.outcome.link.exponential and priors == Priors():
             # A coefficient that few rows inform keeps its prior, whose exponential has a huge mean.
@@ -117,6 +121,7 @@ class MixedEffects(Estimator):
         covariates, names = encoding.covariates, self.random_slopes
         if names is None:
             names = [c.name for c in covariates if c.varies and c.levels is None]
+            names = [name for name in names if name not in encoding.columns.design]
             names = names if len(names) * len(encoding.treatment.mains) <= DEFAULT_SLOPES else []
         if unknown := [name for name in names if name not in encoding.columns.covariates]:
             raise SettingError(f"random_slopes names {unknown}, which the panel's covariates lack.")

@@ -25,10 +25,11 @@ def sensitivity(
     """A :class:`Fit`'s sensitivity. Every fit is judged on the rows that this one supports."""
     columns, outcome = fit.encoding.columns, fit.encoding.outcome
     names = [] if names is None else list(names) if is_list_like(names) else [names]
-    if unknown := [name for name in names if name not in columns.covariates]:
+    optional = [name for name in columns.covariates if name not in columns.design]
+    if unknown := [name for name in names if name not in optional]:
         raise SettingError(
             f"benchmark names {listed(unknown)}, but the covariates are "
-            f"{listed(columns.covariates) or 'none'}."
+            f"{listed(optional) or 'none'}."
         )
     (scores,) = gather(fit.posterior, fit.records(panel), [contrast.sides])[1]
     if reason := scores.obstacle(contrast.names):

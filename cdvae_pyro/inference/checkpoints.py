@@ -27,7 +27,8 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str], trainer: Trainer, settings: str) -> None:
         self.path, self.trainer = Path(path), trainer
         settings = re.sub(r" at 0x\w+", "", settings)  # a function's address differs between runs
-        digest = hashlib.blake2b(f"{settings} {trainer.seed}".encode())
+        roles = trainer.records.encoding.columns
+        digest = hashlib.blake2b(f"{settings} {trainer.seed} {roles}".encode())
         digest.update(trainer.records.panel.keys.data)
         for values in vars(trainer.records).values():
             if isinstance(values, torch.Tensor):

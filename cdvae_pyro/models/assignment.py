@@ -15,6 +15,8 @@ from cdvae_pyro.terms import Batch, Encoding
 
 #: From rows to the distribution of their treatments.
 Assignment = Callable[[Batch], TorchDistribution]
+#: The log probability of what cannot happen, which must be finite for gradients' sake.
+NEVER = -30.0
 
 
 def as_recorded(batch: Batch) -> TorchDistribution:
@@ -30,13 +32,15 @@ class Propensity(nn.Module):
     Each previous treatment has its own intercept and period effects: starting and stopping are
     different decisions, and either may be rare. A dose is a correction to its first guess, from
     the dose before, in units of that guess's error.
+
+    Known probabilities replace all of that, and nothing is given where it is not available.
     """
 
     start: Tensor
 
     def __init__(self, plan: Logistic, encoding: Encoding, members: int) -> None:
         super().__init__()
-        self.plan, self.treatment = plan, (kind := encoding.treatment)
+        self.plan, self.encoding, self.treatment = plan, encoding, (kind := encoding.treatment)
         self.arms, self.doses = kind.arms, dose_outputs(kind)
         size = max([len(kind.discrete), *(own.stop for own in self.doses.values())])
         odds = torch.tensor(kind.shares, dtype=torch.float64).log()
@@ -59,6 +63,19 @@ class Propensity(nn.Module):
 
     def predictor(self, batch: Batch) -> Tensor:
         """Its parameters, such as log odds, ``(member, unit, time, output)``."""
+        if (chances := self.encoding.chances(batch.covariates)) is None:
+            found = self._learned(batch)
+        else:
+            logs = chances.log().clamp(min=NEVER)
+            found = torch.broadcast_tensors(logs[..., 1:] - logs[..., :1], self.staying)[0]
+        if self.encoding.columns.available is None:
+            return found
+        arms = torch.arange(found.shape[-1], device=found.device) < self.arms
+        return found.masked_fill(
+            arms & ~self.encoding.available(batch.covariates)[..., None], NEVER
+        )
+
+    def _learned(self, batch: Batch) -> Tensor:
         inputs, plan = batch.read(self.representation.reads), self.plan
         found = self.start + self.skip(inputs) + self.readout(self.representation(inputs)[0])
         found = found + self.curves(self.curves.basis(batch.inputs))

@@ -3,15 +3,19 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.kinds import Arms, Dose, Kind, Label, column_of
 from cdvae_pyro.panel.limits import MAX_COVARIATE_COLUMNS
+
+#: The known chance of treatment as a column or a number, or one of those for each arm by its label.
+Probability = str | float | dict[str, str | float]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class Columns:
     covariates: tuple[str, ...] = ()
     exposure: str | None = None
     treated: Label | None = None
+    #: What the design fixed. Its columns precede a row's treatment, so they are covariates too.
+    probability: Probability | None = None
+    available: str | None = None
 
     @classmethod
     def named(
@@ -39,6 +46,8 @@ class Columns:
         covariates: Iterable[str] | None,
         exposure: str | None,
         treated: Label | None,
+        probability: Any,
+        available: str | None,
     ) -> Self:
         """Build from a user's arguments, and refuse roles that clash."""
         if covariates is None:
@@ -64,7 +73,11 @@ class Columns:
             tuple(_name("covariates", name) for name in covariates),
             None if exposure is None else _name("exposure", exposure),
             _label(treated),
+            None if probability is None else _probability(probability, kinds),
+            None if available is None else _name("available", available),
         )
+        unlisted = (name for name in columns.design if name not in columns.covariates)
+        columns = replace(columns, covariates=(*columns.covariates, *unlisted))
         check_covariate_width(len(columns.covariates))
         columns._check_roles()
         return columns
@@ -84,9 +97,20 @@ class Columns:
         """The treatments in words."""
         return " and ".join(self.treatments)
 
-    def for_any_arms(self) -> Self:
-        """These roles without their reference arms, which a few new units may not have."""
-        kinds = tuple(Arms(kind.column) if isinstance(kind, Arms) else kind for kind in self.kinds)
+    @property
+    def design(self) -> dict[str, str]:
+        """The role of each column that the design fixed."""
+        return {name: role for role, name in self._designed()}
+
+    def for_new_units(self, labels: Mapping[str, Sequence[str]]) -> Self:
+        """These roles without their reference arms, which a few units may not have.
+
+        Under ``available`` the reference is what unavailable rows get, so it is spelled out.
+        """
+        kinds = tuple(
+            Arms(k.column, self.available and labels[k.column][0]) if isinstance(k, Arms) else k
+            for k in self.kinds
+        )
         return replace(self, treatment=kinds if len(kinds) > 1 else kinds[0])
 
     @property
@@ -103,7 +127,15 @@ class Columns:
         ]
         if self.exposure is not None:
             roles.append(("the exposure", self.exposure))
-        return roles + [("a covariate", name) for name in self.covariates]
+        roles += [(f"the {role}", name) for role, name in self._designed()]
+        design = self.design
+        return roles + [("a covariate", name) for name in self.covariates if name not in design]
+
+    def _designed(self) -> list[tuple[str, str]]:
+        given = self.probability
+        sources = dict.fromkeys(given.values() if isinstance(given, dict) else [given])
+        found = [*(("probability", name) for name in sources), ("availability", self.available)]
+        return [(role, name) for role, name in found if isinstance(name, str)]
 
     def _check_roles(self) -> None:
         taken: dict[str, str] = {}
@@ -170,6 +202,30 @@ def _kind(kind: object) -> Kind:
         if isinstance(kind, Dose)
         else _name("treatment", kind)
     )
+
+
+def _probability(given: object, kinds: tuple[Kind, ...]) -> Probability:
+    def one(source: object) -> str | float:
+        if isinstance(source, str):
+            return source
+        if not isinstance(source, Real) or not 0 < float(source) < 1:
+            raise PanelError(
+                f"probability= takes a column or a number between 0 and 1, not {quoted(source)}."
+            )
+        return float(source)
+
+    if len(kinds) > 1 or isinstance(kinds[0], Dose):
+        raise PanelError(
+            "probability= is for one treatment with two values or several arms. For a factorial "
+            "design, make each combination an arm."
+        )
+    if not isinstance(kinds[0], Arms):
+        return one(given)
+    if not isinstance(given, Mapping) or not given:
+        raise PanelError(
+            "For arms, give each one's probability, as in probability={'A': 0.5, 'B': 'chance_b'}."
+        )
+    return {str(label): one(source) for label, source in given.items()}
 
 
 def _label(treated: object, argument: str = "treated") -> Label | None:

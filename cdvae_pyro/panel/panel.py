@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,6 +16,7 @@ from cdvae_pyro.panel.cells import spell
 from cdvae_pyro.panel.clock import Clock, read_clock
 from cdvae_pyro.panel.columns import Columns, check_covariate_width, listed, quoted
 from cdvae_pyro.panel.covariates import read_covariate
+from cdvae_pyro.panel.design import read_design
 from cdvae_pyro.panel.future import periods_after
 from cdvae_pyro.panel.kinds import Kind, Label, column_of
 from cdvae_pyro.panel.limits import MAX_PERIODS
@@ -45,11 +46,16 @@ class Panel:
         A column of positive sizes, such as weeks at risk, for a count outcome.
     treated : str, number or bool, optional
         In a bare column, the label that means treated. Not needed for 0/1, yes/no or true/false.
+    probability : str, float or mapping, optional
+        The known chance of treatment where it was available, as a column or a number. For
+        :class:`Arms`, a mapping from labels to those, which may leave one arm out.
+    available : str, optional
+        A column that is 1 where treatment was possible, and 0 where it was not.
 
     Attributes
     ----------
     columns : Columns
-        The arguments above, with ``treated`` filled in.
+        The arguments above, with ``treated`` filled in and the design's columns as covariates.
     order : int64 array (rows,)
         Positions in ``frame``, sorted by unit and time. The arrays below follow this order.
     units : pandas.Index (n_units,)
@@ -88,8 +94,12 @@ class Panel:
         covariates: Iterable[str] = (),
         exposure: str | None = None,
         treated: Label | None = None,
+        probability: str | float | Mapping[Any, str | float] | None = None,
+        available: str | None = None,
     ) -> None:
-        columns = Columns.named(unit, time, treatment, outcome, covariates, exposure, treated)
+        columns = Columns.named(
+            unit, time, treatment, outcome, covariates, exposure, treated, probability, available
+        )
         self._table = table = data if isinstance(data, Table) else Table.of(data, columns)
 
         unit_codes, self.units = read_units(table.cells(columns.unit))
@@ -102,23 +112,28 @@ class Panel:
         self.time_kind = clock.kind
 
         coded = [
-            read_treatment(table.cells(column_of(kind)), kind, columns.treated)
-            for kind in columns.kinds
+            read_treatment(table.cells(column_of(kind)), kind, columns) for kind in columns.kinds
         ]
         self.labels = {name: c.arms for name, c in zip(columns.treatments, coded, strict=True)}
         check_combinations(self.labels)
-        values, bare = [c.values[sort] for c in coded], isinstance(columns.treatment, str)
-        self.treatment: np.ndarray = np.column_stack(values) if len(coded) > 1 else values[0]
+        values, bare = (
+            np.column_stack([c.values for c in coded]),
+            isinstance(columns.treatment, str),
+        )
+        design = read_design(table, values, self.arms)
+        self.treatment: np.ndarray = values[sort] if len(coded) > 1 else values[sort, 0]
         self.columns = replace(columns, treated=coded[0].treated) if bare else columns
-        if bare and columns.treated is None and self.n_units > 1:
-            self._check_treatment_varies()
 
         outcomes = table.cells(columns.outcome).numbers()
         self.outcome: np.ndarray = outcomes[self.order].astype(np.float64, copy=False)
         self.exposure: np.ndarray | None = None
         if columns.exposure is not None:
             self.exposure = _read_exposure(table, columns.exposure, outcomes)[self.order]
-        self.covariates = self._read_covariates(sort)
+        self.covariates = self._read_covariates(sort, design)
+        if columns.available is not None:
+            self._fill_unavailable()
+        if bare and columns.treated is None and self.n_units > 1:
+            self._check_treatment_varies()
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -164,6 +179,12 @@ class Panel:
     def complete(self) -> np.ndarray:
         """Whether each sorted row has both its treatments and an outcome."""
         return self.assigned & ~np.isnan(self.outcome)
+
+    @property
+    def available(self) -> np.ndarray:
+        """Whether treatment was possible in each sorted row."""
+        name = self.columns.available
+        return np.ones(len(self), bool) if name is None else self.covariates[name] != 0
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -246,7 +267,11 @@ class Panel:
             _describe(name, values, _treatment_facts(values, self.labels[name]))
             for name, values in zip(self.labels, self.by_column.T, strict=True)
         ]
-        covariates = [_describe(name, values) for name, values in self.covariates.items()]
+        covariates = [
+            _describe(name, values)
+            for name, values in self.covariates.items()
+            if name not in columns.design
+        ]
         if len(covariates) > 12:
             covariates[10:] = [f"and {len(covariates) - 10:,} more"]
         lines = {
@@ -254,6 +279,8 @@ class Panel:
             "treatment": ", ".join(treatments),
             "outcome": _describe(columns.outcome, self.outcome),
             "exposure": columns.exposure,
+            "probability": columns.probability,
+            "available": columns.available and f"{columns.available} ({self.available.mean():.1%})",
             "covariates": ", ".join(covariates) or "none",
         }
         head = f"Panel of {self.n_units:,} units ({columns.unit}) in {len(self):,} rows"
@@ -277,12 +304,20 @@ class Panel:
                 "new units with a model that is already fitted, pass treated=1."
             )
 
-    def _read_covariates(self, sort: np.ndarray | slice) -> dict[str, Any]:
+    def _fill_unavailable(self) -> None:
+        """Such rows are untreated even if blank, but for today's, at which a plan begins."""
+        untreated, last = ~self.available, self.starts[1:] - 1
+        untreated[last] &= ~np.isnan(self.outcome[last])
+        self.treatment[untreated] = 0
+
+    def _read_covariates(self, sort: np.ndarray | slice, design: dict[str, Any]) -> dict[str, Any]:
         covariates: dict[str, Any] = {}
         width = 0
         for name in self.columns.covariates:
             if name == self.columns.time:
                 values = _take(self.clock, slice(None))
+            elif name in design:
+                values = _take(design[name], sort)
             else:
                 values = _take(read_covariate(self._table.cells(name)), sort)
             width += len(values.categories) if isinstance(values, pd.Categorical) else 1

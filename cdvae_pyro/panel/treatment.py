@@ -10,7 +10,7 @@ import pandas as pd
 
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.cells import BLANKS, FLAGS, NUMBER, Cells, spell
-from cdvae_pyro.panel.columns import listed, quoted
+from cdvae_pyro.panel.columns import Columns, listed, quoted
 from cdvae_pyro.panel.kinds import Arms, Dose, Kind, Label
 from cdvae_pyro.panel.limits import MAX_COMBINATIONS, MAX_DOSE
 
@@ -26,7 +26,7 @@ class Treatment:
     arms: tuple[str, ...]
 
 
-def read_treatment(cells: Cells, kind: Kind, treated: Label | None) -> Treatment:
+def read_treatment(cells: Cells, kind: Kind, columns: Columns) -> Treatment:
     """Read a column as the kind of treatment that the user says it is."""
     if isinstance(kind, Dose):
         doses = cells.numbers(f" Write treatment=Arms({cells.name!r}) if it holds labels.")
@@ -38,9 +38,9 @@ def read_treatment(cells: Cells, kind: Kind, treated: Label | None) -> Treatment
                 f"fine to keep. Subtract a constant from them, such as {known.min():.15g}."
             )
         return Treatment(doses.astype(np.float32), None, ())
-    return (
-        _read_arms(cells, kind.reference) if isinstance(kind, Arms) else _read_two(cells, treated)
-    )
+    if isinstance(kind, Arms):
+        return _read_arms(cells, kind.reference, implied=columns.available is not None)
+    return _read_two(cells, columns.treated)
 
 
 def check_combinations(labels: dict[str, tuple[str, ...]]) -> None:
@@ -56,7 +56,8 @@ def check_combinations(labels: dict[str, tuple[str, ...]]) -> None:
         )
 
 
-def _read_arms(cells: Cells, reference: Label | None) -> Treatment:
+def _read_arms(cells: Cells, reference: Label | None, implied: bool) -> Treatment:
+    """An ``implied`` reference is what unavailable rows get, and need not be written anywhere."""
     codes, distinct = cells.distinct()
     spellings = [spell(value) for value in distinct.tolist()]
     keys = [arm_key(text) for text in spellings]
@@ -68,7 +69,9 @@ def _read_arms(cells: Cells, reference: Label | None) -> Treatment:
         order = sorted(labels, key=lambda k: (float(k) if re.fullmatch(NUMBER, k) else math.inf, k))
     order = [key for key in order if key in labels]
     if reference is not None:
-        if (first := arm_key(spell(reference))) not in labels:
+        if (first := arm_key(spell(reference))) not in labels and implied:
+            labels[first], order = spell(reference), [first, *order]
+        if first not in labels:
             raise PanelError(
                 f"reference={reference!r} is not an arm of column {cells.name!r}, which holds "
                 f"{listed([labels[key] for key in order], 12) or 'only blanks'}."

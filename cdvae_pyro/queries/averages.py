@@ -13,10 +13,11 @@ from torch import Tensor
 from cdvae_pyro.arguments import check_choice
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.columns import listed, unknown_column
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.dose_scores import DoseScores, Moments
 from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.posterior import Posterior
-from cdvae_pyro.queries.scores import Average, Scores, Target
+from cdvae_pyro.queries.scores import Average, Scale, Scores, Target, Terms
 from cdvae_pyro.terms import Records
 from cdvae_pyro.terms.contrasts import Contrast, Setting, as_array, read_setting
 from cdvae_pyro.terms.treatment import Treatment
@@ -33,31 +34,40 @@ def moves_a_dose(kind: Treatment, sides: Sides) -> bool:
 class Gathering:
     """The scores of some contrasts, collected from one held-out part of a panel at a time.
 
-    With ``everyone``, a dose's weights are for an average over unsupported rows too.
+    With ``everyone``, a dose's weights are for an average over unsupported rows too. With
+    ``apart``, each of its sides has weights of its own, as a ratio needs.
     """
 
-    def __init__(self, kind: Treatment, asked: Sequence[Sides], everyone: bool = False) -> None:
-        self._asked, self._everyone = asked, everyone
+    def __init__(
+        self, kind: Treatment, asked: Sequence[Sides], everyone: bool = False, apart: bool = False
+    ) -> None:
+        self._asked, self._everyone, self._apart = asked, everyone, apart
         self._dosed = [moves_a_dose(kind, sides) for sides in asked]
         self._rows, self._found = list[Tensor](), [list[list[Tensor]]() for _ in asked]
 
     @torch.no_grad()
     def add(self, part: HeldOut) -> HeldOut:
-        """Score a part's complete rows, and hand it on."""
-        judge, complete = part.judge, part.batch.observed
+        """Score a part's complete rows in which treatment was available, and hand it on."""
+        judge, complete = part.judge, part.batch.observed & part.available
         moments = Moments(part) if any(self._dosed) else None
         self._rows.append(part.rows[complete])
         shared = part.batch.outcome, part.selection()
         for sides, dose, own in zip(self._asked, self._dosed, self._found, strict=True):
-            if dose and moments:
-                columns = DoseScores.columns(
-                    part, sides, moments, None if self._everyone else judge
-                )
-            else:
-                columns = Scores.columns(part, sides)
+            columns = (
+                self._of_dose(part, sides, moments)
+                if dose and moments
+                else Scores.columns(part, sides)
+            )
             supported = judge.all(sides, part.batch.treatment)
             own.append([x[complete] for x in (supported, *shared, *columns)])
         return part
+
+    def _of_dose(self, part: HeldOut, sides: Sides, moments: Moments) -> list[Tensor]:
+        among = None if self._everyone else part.judge.all(sides, moments.nodes)
+        if not self._apart:
+            return DoseScores.columns(part, sides, moments, among)
+        each = (DoseScores.columns(part, (side,), moments, among) for side in sides)
+        return [torch.stack(own, -1) for own in zip(*each, strict=True)]
 
     def scores(self, records: Records) -> tuple[np.ndarray, list[Scores | DoseScores]]:
         """The sorted positions of those rows, and their scores for each contrast."""
@@ -73,10 +83,10 @@ def gather(
     records: Records,
     asked: Sequence[Sides],
     units: np.ndarray | None = None,
-    everyone: bool = False,
+    **options: bool,
 ) -> tuple[np.ndarray, list[Scores | DoseScores]]:
     """:meth:`Gathering.scores` for all units or those given: out of fold, and given the past."""
-    gathering = Gathering(records.encoding.treatment, asked, everyone)
+    gathering = Gathering(records.encoding.treatment, asked, **options)
     for part in posterior.held_out(records, units):
         gathering.add(part)
     return gathering.scores(records)
@@ -95,6 +105,17 @@ def check_target(kind: Treatment, contrast: Contrast, target: Target) -> None:
         )
 
 
+def _check_scale(scale: Scale, target: Target, panel: Panel) -> None:
+    check_choice("scale", scale, get_args(Scale))
+    if scale == "ratio" and target == "overlap":
+        raise SettingError("scale='ratio' needs target='all' or 'treated'.")
+    if scale == "ratio" and (negative := panel.outcome < 0).any():
+        raise SettingError(
+            f"scale='ratio' needs an outcome that is never negative, but {panel.columns.outcome!r} "
+            f"is in {panel.where(int(negative.argmax()))}."
+        )
+
+
 def average_table(
     posterior: Posterior,
     records: Records,
@@ -102,6 +123,7 @@ def average_table(
     target: Target,
     by: str | None,
     prob: float,
+    scale: Scale = "difference",
 ) -> pd.DataFrame:
     """A row for each contrast and group, over its supported complete rows."""
     panel, kind = records.panel, records.encoding.treatment
@@ -111,7 +133,9 @@ def average_table(
         raise unknown_column(by, list(panel.frame.columns))
     for contrast in contrasts:
         check_target(kind, contrast, target)
-    rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts])
+    _check_scale(scale, target, panel)
+    asked, outcome = [contrast.sides for contrast in contrasts], records.encoding.outcome
+    rows, scores = gather(posterior, records, asked, apart=scale == "ratio")
     index, groups = pd.Index([target], name="target"), [np.arange(len(rows))]
     if by is not None:
         codes, labels = pd.factorize(panel.frame[by], sort=True, use_na_sentinel=False)
@@ -122,7 +146,7 @@ def average_table(
         names = pd.Index(list(map(str, contrasts)), name="contrast")
         index = names if by is None else pd.MultiIndex.from_product([names, index])
 
-    lines, reasons, moves, scale = [], {}, {}, records.encoding.outcome.scale
+    lines, reasons, moves = [], {}, {}
     cases = [(c, own, group) for c, own in zip(contrasts, scores, strict=True) for group in groups]
     for label, (contrast, whole, group) in zip(index, cases, strict=True):
         own, found, names = whole.take(group), [math.nan] * 4, contrast.names
@@ -130,9 +154,20 @@ def average_table(
             names = tuple(name.removeprefix(f"{kind.names[0]} = ") for name in names)
         if reason := own.obstacle(names):
             reasons[label] = reason
-        else:
+        elif scale == "difference":
             terms = own.terms(target)
-            found, moves[label] = _interval(terms.average(), prob, scale), scale * terms.adjustment
+            found = _interval(terms.average(), prob, outcome.scale)
+            moves[label] = outcome.scale * terms.adjustment
+        else:
+            terms = Terms.against(*own.means(target), zero=-outcome.shift / outcome.scale)
+            log, se, *limits = _interval(terms.average(), prob, 1.0)
+            if math.isnan(se):
+                reasons[label] = (
+                    "the mean outcome under one side is 0, or would be without one unit"
+                )
+            else:
+                found = [ratio := math.exp(log), ratio * se, *np.exp(limits)]
+                moves[label] = -ratio * math.expm1(-terms.adjustment)
         lines.append((*found, own.count(target)))
     if by is None and len(reasons) == len(lines):
         raise PanelError(

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.scores import Target, Terms, too_few
-from cdvae_pyro.queries.support import Judge
 from cdvae_pyro.terms.contrasts import Setting
 
 
@@ -44,6 +43,7 @@ class DoseScores(NamedTuple):
     supported: np.ndarray
     outcome: np.ndarray
     selection: np.ndarray
+    # If the sides are kept apart, the next four have a column for each.
     #: The outcome model's effect, or with one side its outcome; and its outcome as observed.
     effect: np.ndarray
     expected: np.ndarray
@@ -53,9 +53,10 @@ class DoseScores(NamedTuple):
 
     @staticmethod
     def columns(
-        part: HeldOut, sides: tuple[Setting, ...], moments: Moments, judge: Judge | None
+        part: HeldOut, sides: tuple[Setting, ...], moments: Moments, among: Tensor | None
     ) -> list[Tensor]:
-        """The last four fields, ``(unit, time)``. With no ``judge`` all rows are averaged over."""
+        """The last four fields, ``(unit, time)``, for an average over all rows or only ``among``
+        those whose dose is one of these nodes of the moments."""
         kind, natural = part.propensity.kind, part.batch.treatment
         signs = list(zip((1, -1), sides, strict=False))
 
@@ -63,11 +64,9 @@ class DoseScores(NamedTuple):
             apart = (sign * (kind.basis(s.of(kind, values)) - moments.mean) for sign, s in signs)
             return sum(apart, torch.zeros(()))
 
-        weights = moments.weights
-        if judge is not None:
-            weights = weights * judge.all(sides, moments.nodes)[..., None]
+        weights = moments.weights if among is None else moments.weights * among[..., None]
         slopes = (moments.inverse @ (weights * contrast(moments.nodes)).sum(0)[..., None])[..., 0]
-        level = float(len(sides) == 1)
+        level = weights.sum(0)[..., 0] * (len(sides) == 1)
         weight = level + (slopes * (part.decoded.received - moments.mean)).sum(-1)
         arms = ((sign, part.decoded.arm(side.of(kind, natural))) for sign, side in signs)
         effect = sum((sign * part.expected(arm)[0] for sign, arm in arms), torch.zeros(()))
@@ -86,6 +85,11 @@ class DoseScores(NamedTuple):
     def count(self, target: Target) -> int:
         """How many rows an average is over."""
         return int(self.supported.sum())
+
+    def means(self, target: Target) -> tuple[Terms, Terms]:
+        """The mean outcome under each of two sides that were kept apart."""
+        one, other = (DoseScores(*self[:4], *(x[:, k] for x in self[4:])) for k in (0, 1))
+        return one.terms(target), other.terms(target)
 
     def terms(self, target: Target) -> Terms:
         """The average over the supported rows, if they meet no :meth:`obstacle`."""

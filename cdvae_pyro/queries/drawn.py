@@ -77,7 +77,7 @@ class Drawn:
     def doing(self, setting: Setting) -> Messenger:
         """The intervention that gives each row this setting of its treatments."""
         natural = self.batch.treatment if setting.fixed else self.natural
-        return poutine.do(data={"w": setting.of(self.member.model.encoding.treatment, natural)})
+        return poutine.do(data={"w": self._set(setting, natural)})
 
     def under(self, setting: Setting) -> Outcome:
         """The law of each outcome, had its row's treatments been set so."""
@@ -86,11 +86,11 @@ class Drawn:
     def effect(self, sides: tuple[Setting, Setting]) -> Tensor:
         """The difference of expected outcomes between the two sides of a contrast."""
         treated, untreated = map(self.under, sides)
-        effect, kind = treated.mean - untreated.mean, self.member.model.encoding.treatment
+        effect = treated.mean - untreated.mean
         if self.disagreement is None:
             return effect
         return effect + self.disagreement.by_row(
-            [side.of(kind, self.batch.treatment) for side in sides]
+            [self._set(side, self.batch.treatment) for side in sides]
         )
 
     def replicates(self) -> Tensor:
@@ -107,6 +107,10 @@ class Drawn:
         if not setting.changed.any():
             return with_means(self._for(setting).run(noise, fill=True))
         return with_means(self.run(noise, self.doing(setting)))
+
+    def _set(self, setting: Setting, natural: Tensor) -> Tensor:
+        encoding = self.member.model.encoding
+        return encoding.permitted(setting.of(encoding.treatment, natural), self.batch.covariates)
 
     def _for(self, setting: Setting) -> Drawn:
         return (

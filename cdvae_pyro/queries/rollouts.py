@@ -265,7 +265,7 @@ class Rollout:
             w = sample(
                 "natural", drawn.member.model.propensity(encoding.with_covariates(now, x)), 1
             )
-        return setting.of(kind, w), setting.changed
+        return encoding.permitted(setting.of(kind, w), x), setting.changed
 
     def _result(
         self, name: str, values: np.ndarray, totals: np.ndarray, supported: np.ndarray

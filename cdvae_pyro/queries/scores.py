@@ -12,6 +12,7 @@ from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.terms.contrasts import Setting
 
 Target = Literal["all", "treated", "overlap"]
+Scale = Literal["difference", "ratio"]
 
 
 class Average(NamedTuple):
@@ -53,6 +54,25 @@ class Terms(NamedTuple):
         debiased, ones = 2 * self.reach - self.weight**2, np.ones(len(self.unit))
         plausible = debiased.mean() > self.reach.mean() / 2
         return [(self.residual**2, ones), (debiased if plausible else self.reach, ones)]
+
+    def against(self, other: Terms, zero: float | None = None) -> Terms:
+        """This mean less another. Given the outcome's ``zero``, the log of their ratio instead."""
+        count, pair = len(self.ratios), (self, other)
+
+        def linked(mean: np.ndarray) -> np.ndarray:
+            return mean if zero is None else np.log(np.where(mean > zero, mean - zero, np.nan))
+
+        a, b = (1.0 if zero is None else np.exp(-linked(x.combine(x._wholes))) for x in pair)
+        return self._replace(
+            ratios=self.ratios + other.ratios,
+            weight=a * self.weight - b * other.weight,
+            reach=a**2 * self.reach + b**2 * other.reach,
+            combine=lambda x: linked(self.combine(x[:count])) - linked(other.combine(x[count:])),
+        )
+
+    @property
+    def _wholes(self) -> list[float]:
+        return [tops.sum() / max(bottoms.sum(), 1e-300) for tops, bottoms in self.ratios]
 
     def average(self, bias: float = 0.0) -> Average:
         """The average plus ``bias`` times the root of both variances, with the jackknife's error.
@@ -138,17 +158,18 @@ class Scores(NamedTuple):
         inverse-propensity mean residual, and is right if either model is. For ``"overlap"`` it
         regresses the outcome's residual on the treatment's, and the propensity defines the target.
         """
-        unit, _, y, selection, *sides = self.take(self.supported)
-        (w1, w0), (m1, m0), (e1, e0) = (column.T.astype(np.float64) for column in sides)
-        errors = (y - m1) * w1 + (y - m0) * w0
-        # Rows in neither arm have no residual here, and the others stand for them.
-        known = errors / math.sqrt(np.mean(w1 + w0)), selection
-        if target == "overlap":
-            e = e1 / (e1 + e0).clip(min=1e-30)
-            contrast = (w1 + w0) * (w1 - e)
-            weight = contrast / np.mean(contrast**2)
-            ratio = contrast * (y - m0 - e * (m1 - m0)), contrast**2
-            return Terms(unit, [ratio], *known, weight, np.full(len(y), np.mean(weight**2)))
+        if target != "overlap":
+            return Terms.against(*self.means(target))
+        unit, y, known, ((w1, w0), (m1, m0), (e1, e0)) = self._supported()
+        e = e1 / (e1 + e0).clip(min=1e-30)
+        contrast = (w1 + w0) * (w1 - e)
+        weight = contrast / np.mean(contrast**2)
+        ratio = contrast * (y - m0 - e * (m1 - m0)), contrast**2
+        return Terms(unit, [ratio], *known, weight, np.full(len(y), np.mean(weight**2)))
+
+    def means(self, target: Target) -> tuple[Terms, Terms]:
+        """The mean outcome under each side, among all supported rows or the treated ones."""
+        unit, y, known, ((w1, w0), (m1, m0), (e1, e0)) = self._supported()
         # Bounds that keep one row from carrying an arm, and that vanish as the rows grow.
         margin = 5 / (math.sqrt(len(y)) * math.log(len(y) + 1))
         least1, least0 = (min(margin, w.mean() / 2) for w in (w1, w0))
@@ -156,8 +177,18 @@ class Scores(NamedTuple):
         population, up, down = np.ones_like(w1), 1 / e1, 1 / e0
         if target == "treated":
             population, up, down = w1, population, e1 / e0
-        up, down = up / np.mean(w1 * up), down / np.mean(w0 * down)
-        terms = (m1 - m0, population), (y - m1, w1 * up), (m0 - y, w0 * down)
-        ratios = [(values * weights, weights) for values, weights in terms]
-        reach = (up + down) * population / population.mean()
-        return Terms(unit, ratios, *known, w1 * up - w0 * down, reach)
+
+        def side(w: np.ndarray, m: np.ndarray, odds: np.ndarray) -> Terms:
+            odds = odds / np.mean(w * odds)
+            ratios = [(m * population, population), ((y - m) * w * odds, w * odds)]
+            return Terms(unit, ratios, *known, w * odds, odds * population / population.mean())
+
+        return side(w1, m1, up), side(w0, m0, down)
+
+    def _supported(self) -> tuple[np.ndarray, np.ndarray, Ratio, list[np.ndarray]]:
+        """Those rows' units and outcomes, their residuals and selection, and the last fields."""
+        unit, _, y, selection, *sides = self.take(self.supported)
+        (w1, w0), (m1, m0), _ = sides = [column.T.astype(np.float64) for column in sides]
+        # Rows in neither arm have no residual here, and the others stand for them.
+        errors = ((y - m1) * w1 + (y - m0) * w0) / math.sqrt(np.mean(w1 + w0))
+        return unit, y, (errors, selection), sides

@@ -76,7 +76,8 @@ class CommonSupport:
         dosed, levels = [], torch.linspace(-2.5, 2.5, 41)
         for units in records.chunks(CHUNK_ROWS, records.sample()):
             batch = records.batch(units)
-            law, complete = _law(batch, propensity), batch.observed
+            law = _law(batch, propensity)
+            complete = batch.observed & encoding.available(batch.covariates)
             extremes.append(torch.stack(batch.inputs[batch.present].aminmax(dim=0)))
             values = torch.cat([_log_odds(law), _sums(batch, columns)], -1)[complete].nan_to_num()
             bins = ((values - CUTS[0]) / (CUTS[1] - CUTS[0]) + 1).clamp(0, len(CUTS)).short()
@@ -139,7 +140,8 @@ class Judge:
             zip(kind.columns, kind.split(treatment).unbind(-1), strict=True)
         ):
             found = found & ((column.arm(own)[..., None] == kind.cells[:, i]) | blank[..., i, None])
-        found = found.any(-1)
+        untreated = ((kind.split(treatment) == 0) | blank).all(-1)
+        found = found.any(-1) & (self._available | untreated)
         if kind.doses and changed[..., list(kind.doses)].any():
             limits = self.support.surprises, self._scores
             doses = zip(kind.doses, self._law.surprises(treatment), *limits, strict=True)
@@ -163,6 +165,10 @@ class Judge:
         return found
 
     @cached_property
+    def _available(self) -> Tensor:
+        return self.propensity.encoding.available(self.batch.covariates)
+
+    @cached_property
     def _law(self) -> TreatmentLaw:
         return _law(self.batch, self.propensity)
 
@@ -174,12 +180,14 @@ class Judge:
         bounded = (support.reach[1] < 1e30).nonzero()[:, 0]
         near = ((x := batch.read(bounded)) == x.clamp(*support.reach[:, bounded])).all(-1)
         adjusted = ~batch.first | support.adjusts_first
-        found = support.occurs[batch.period, previous] & (near & adjusted)[..., None]
+        found = support.occurs[batch.period, previous]
+        if (chances := self.propensity.encoding.chances(batch.covariates)) is not None:
+            found = found & (chances > 0)
         for k in _cut_columns(support.cuts):
             values = _sums(batch, support.columns[k - 1 : k]) if k else _log_odds(self._law)
             low, high = support.cuts[..., k][previous].unbind(-2)
             found = found & (values >= low) & (values <= high)
-        return found
+        return (found | ~self._available[..., None]) & (near & adjusted)[..., None]
 
 
 def _cut_columns(cuts: Tensor) -> list[int]:
@@ -237,8 +245,9 @@ def _reach(values: Tensor, encoding: Encoding) -> Tensor:
 
 
 def _counts(records: Records) -> np.ndarray:
-    """The number of complete rows, ``(period, previous, arm)``."""
-    panel, kind, complete = records.panel, records.encoding.treatment, records.panel.complete
+    """The number of complete rows in which treatment was available, ``(period, previous, arm)``."""
+    panel, kind = records.panel, records.encoding.treatment
+    complete = panel.complete & panel.available
     arm, size = kind.coded_cell(kind.code(records.treatment)).numpy(), len(kind.cells)
     previous, shape = np.roll(arm, 1), (records.encoding.calendar.periods + 1, size + 1, size)
     previous[panel.starts[:-1]] = size

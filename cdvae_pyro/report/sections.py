@@ -1,6 +1,7 @@
 """The sections of a report. Each yields its blocks, or raises the reason why it cannot."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,9 @@ def average_effect(subject: Subject) -> Iterator[Block]:
     )
     if left_out := overall.attrs["unsupported"]:
         yield Text(f"It leaves out {left_out:,} rows that have no counterpart in the other arm.")
+    if idle := int(np.sum(panel.complete & ~panel.available)):
+        yield Text(f"Treatment was not available in {idle:,} rows, which serve only as history.")
+    yield from _ratios(subject)
     table = pd.concat([overall, *(fit.average_effect(panel, t) for t in ("treated", "overlap"))])
     table.insert(
         0, "among", ["all supported rows", "treated rows", "rows that could go either way"]
@@ -68,9 +72,21 @@ def _several_averages(subject: Subject, contrasts: list[Contrast]) -> Iterator[B
     yield Table.of("With 90% intervals", _labelled("contrast", table))
     for label, reason in table.attrs["reasons"].items():
         yield Text(f"There is no average for {label}: {reason}.", "unavailable")
+    yield from _ratios(subject)
     for name in (kind.names[i] for i in kind.doses):
         curve = partial(plots.dose_response, fit, panel, treatment=name)
         yield Picture.of(f"The response to {name}", lambda ax: curve(ax=ax))  # noqa: B023
+
+
+def _ratios(subject: Subject) -> Iterator[Block]:
+    """The averages as ratios too, if the outcome is 0/1 or a count."""
+    fit, contrasts = subject.fit, subject.contrasts
+    if fit.encoding.outcome.link.discrete:
+        records = fit.records(subject.sample)
+        with suppress(PanelError):  # One side may have no event.
+            table = average_table(fit.posterior, records, contrasts, "all", None, 0.9, "ratio")
+            table.index = pd.Index(map(str, contrasts))
+            yield Table.of("As ratios, with 90% intervals", _labelled("contrast", table.dropna()))
 
 
 def hidden_confounding(subject: Subject) -> Iterator[Block]:
@@ -210,7 +226,8 @@ def data_as_read(subject: Subject) -> Iterator[Block]:
     ]
     if panel.exposure is not None:
         roles.append((str(columns.exposure), "exposure", *_reading(panel.exposure)))
-    roles += [(name, "covariate", *_reading(values)) for name, values in panel.covariates.items()]
+    for name, values in panel.covariates.items():
+        roles.append((name, columns.design.get(name, "covariate"), *_reading(values)))
     yield Table.of("Columns", pd.DataFrame(roles, columns=["column", "role", "read as", "blanks"]))
 
     names = list(columns.names[:PREVIEW_COLUMNS])

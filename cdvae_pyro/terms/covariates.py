@@ -71,12 +71,13 @@ class Covariate:
         else:
             centre = list(np.bincount(known.astype(int), minlength=len(levels))[1:] / known.size)
             scale = [max(np.sqrt(p * (1 - p)), SMALLEST_INDICATOR_SCALE) for p in centre]
-        if blank.any():
+        # A simulated row has no blanks, and the design's would only repeat where none is treated.
+        if flagged := bool(blank.any()) and name not in panel.columns.design:
             centre, scale = [*centre, 0.0], [*scale, 1.0]
         return cls(
             name,
             levels,
-            bool(blank.any()),
+            flagged,
             bool(changed.any()),
             tuple(map(float, centre)),
             tuple(map(float, scale)),

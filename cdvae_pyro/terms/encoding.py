@@ -1,12 +1,14 @@
 """Everything learned from a training panel that is needed to read another one."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from cdvae_pyro.panel.columns import Columns
+from cdvae_pyro.panel.design import arm_chances
 from cdvae_pyro.terms.batch import Batch
 from cdvae_pyro.terms.calendar import Calendar
 from cdvae_pyro.terms.covariates import Covariate
@@ -44,6 +46,35 @@ class Encoding:
         """Where the previous treatment stands among the inputs."""
         codes = range(len(self.treatment.coded))
         return [at for i in codes for at in self.inputs.positions(TreatmentLags, column=i)]
+
+    def available(self, covariates: Tensor) -> Tensor:
+        """Whether treatment is possible in rows with these ``(..., column)`` covariates."""
+        if self.columns.available is None:
+            return covariates.new_ones(covariates.shape[:-1], dtype=torch.bool)
+        return self._designed(covariates, self.columns.available) > 0.5
+
+    def permitted(self, treatment: Tensor, covariates: Tensor) -> Tensor:
+        """These treatments where they are available, and elsewhere none."""
+        if self.columns.available is None:
+            return treatment
+        kind = self.treatment
+        return kind.joined(kind.split(treatment).where(self.available(covariates)[..., None], 0))
+
+    def chances(self, covariates: Tensor) -> Tensor | None:
+        """Each arm's known probability where treatment is available, ``(..., arm)``."""
+        if self.columns.probability is None:
+            return None
+        arms, read = self.treatment.columns[0].labels, partial(self._designed, covariates)
+        # Rounding undoes the error of standardising, so that a chance of 0 is none again.
+        found = torch.stack(arm_chances(self.columns.probability, arms, read), -1)
+        return found.round(decimals=6).clamp(0, 1).float()
+
+    def _designed(self, covariates: Tensor, source: str | float) -> Tensor:
+        """One of the design's columns in its own units, or a number for every row."""
+        if not isinstance(source, str):
+            return covariates.new_full(covariates.shape[:-1], source)
+        covariate, span = self.spans()[self.columns.covariates.index(source)]
+        return covariate.scale[0] * covariates[..., span.start] + covariate.centre[0]
 
     def batch(
         self,

@@ -49,7 +49,7 @@ class Records:
         scale = OutcomeScale.learn(panel, link, extra, lagged=outcome_lags > 0)
         further = [Zeros()] * link.hurdle + step_sizes(panel, scale, extra) if outcome_lags else []
         encoding = Encoding(
-            panel.columns.for_any_arms(),
+            panel.columns.for_new_units(panel.labels),
             treatment,
             covariates,
             Calendar.learn(panel),
@@ -145,6 +145,12 @@ def _check_matches(panel: Panel, encoding: Encoding) -> None:
     """Refuse a panel whose columns are not those that the fit learned about."""
     if (given := panel.columns.outcome) != (fitted := encoding.columns.outcome):
         raise PanelError(f"The fit's outcome is {fitted!r}, but this panel's is {given!r}.")
+    for role in ("probability", "available"):
+        if (given := getattr(panel.columns, role)) != (fitted := getattr(encoding.columns, role)):
+            raise PanelError(
+                f"The fit has {role}={fitted!r} but this panel has {role}={given!r}. Build the "
+                "panel as for fitting."
+            )
     missing = [c.name for c in encoding.covariates if c.name not in panel.covariates]
     if missing:
         raise PanelError(f"The fit needs the covariates {missing}. Name them in covariates=.")

@@ -59,7 +59,9 @@ def diagnose(
     verdicts = {
         "overlap": overlap,
         "balance": balanced,
-        "confounding": design.confounding(found, run, move),
+        "confounding": design.confounding(
+            found, run, move, encoding.columns.probability is not None
+        ),
         "placebo": design.placebo(found),
         "calibration": _calibration(found),
         "outliers": _outliers(found),

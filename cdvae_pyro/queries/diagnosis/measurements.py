@@ -37,6 +37,7 @@ class Measurements:
     #: The rows on which arms are compared. A shift's support follows the dose that was received,
     #: so to select by it would itself unbalance them.
     compared: np.ndarray
+    available: np.ndarray  # (row,)
     pit: np.ndarray
     log_density: np.ndarray
     #: The inputs whose balance is checked.
@@ -75,7 +76,8 @@ class Measurements:
             by_row = {
                 **_splits(part),
                 "supported": supported,
-                "compared": supported | doses,
+                "compared": (supported | doses) & part.available[..., None],
+                "available": part.available,
                 "pit": pit,
                 "log_density": part.log_density()[0],
                 "balanced": batch.inputs[..., balanced],
