@@ -66,8 +66,9 @@ def test_do_on_w_gives_each_draw_of_ite(case):
 def test_uncondition_redraws_outcomes_under_the_recorded_treatments(case):
     fit, panel = case
     batch = fit.batch(panel)
+    program = poutine.uncondition(fit.model)
     with seeded(0):
-        drawn = Predictive(poutine.uncondition(fit.model), guide=fit.guide, num_samples=400)(batch)
+        drawn = Predictive(program, guide=fit.guide, num_samples=400, parallel=True)(batch)
     assert (drawn["w"] == batch.treatment).all() and "x" not in drawn
     scale, found = fit.encoding.outcome, fit.predict(panel, given="all", draws=400).summary()
     replicates = scale.shift + scale.scale * drawn["y"][:, 0, batch.present].numpy()
