@@ -15,8 +15,9 @@ from cdvae_pyro.models.lasting import Lasting
 from cdvae_pyro.terms import Records
 
 Confounding = Literal["auto", "none", "lasting"]
-#: Before any data, the chances that traits drive no treatment, only a unit's first, or all.
-CHANCES = {"auto": (0.6, 0.2, 0.2), "lasting": (0.0, 0.0, 1.0)}
+#: Before any data, the chances that traits drive no treatment; only a unit's first, through a past
+#: that the panel lacks; all alike; or both of those.
+CHANCES = {"auto": (0.6, 0.2, 0.1, 0.1), "lasting": (0.0, 0.0, 0.5, 0.5)}
 
 
 class Weighed(NamedTuple):
@@ -78,15 +79,15 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
 
     def posterior(carried: Tensor, driven: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The log evidence; the weights' mean and covariance; that mean's sampling variance."""
-        root = torch.cat([noise * carried, driven + own]).double()
-        inner = torch.linalg.inv(root[:, None] * precision * root + torch.eye(len(root)))
-        covariance = root[:, None] * inner * root
+        root = torch.block_diag((noise * carried).diag(), driven + own.diag()).double()
+        inner = torch.linalg.inv(root.T @ precision @ root + torch.eye(len(root)))
+        covariance = root @ inner @ root.T
         mean, last = covariance @ natural, covariance[-size:]
         found = mean[-size:], last[:, -size:], last @ precision @ last.T
         return (mean @ natural + inner.logdet()) / 2, *found
 
     at_stake = summary.sizes.flatten() * (kind < 2)
-    left = posterior(10 * (ages >= 0), slab)[2].diagonal()
+    left = posterior(10 * (ages >= 0), slab.diag())[2].diagonal()
     separable = float(1 - (at_stake @ left) / (at_stake @ slab**2).clamp(min=1e-30))
     # Unless another treatment follows, only the model's form would tell the two apart.
     separable = min(separable, 10 * summary.changing)
@@ -101,7 +102,10 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     longer = (0 * ages, 0.75), (0.5 * (ages == 0), 0.2), (0.5 * (ages < 0), endless)
     prior = torch.tensor([p * q for (_, p), (_, q) in product(carry, longer)]).log()
     found = []
-    for driven in (0 * slab, slab * (kind == 1), slab):
+    # Roots of the weights' prior. A trait that drives all treatments gives both kinds one weight.
+    first, later = (slab * (kind == 1)).diag(), (slab * (kind == 0)).diag()
+    alike = later + later.roll(place.shape[1] // 3, 0)
+    for driven in (0 * first, first, alike, alike + first):
         each = (posterior(short + long, driven) for (short, _), (long, _) in product(carry, longer))
         fits, means, whole, sampling = map(torch.stack, zip(*each, strict=True))
         # Unless it is asked for, what the data leave open of the prior is no claim of the fit's.
