@@ -372,7 +372,9 @@ class Fit:
         """A mixed model's fixed effects and variance components: ``mean, sd, lower, upper``."""
         check_prob(prob)
         model = (self.samples or self.ensemble).model
-        return coefficient_table(model, None if self.samples else self.roots, prob)
+        table = coefficient_table(model, None if self.samples else self.roots, prob)
+        table.attrs["confounding"] = self.posterior.confounding
+        return table
 
     def diagnose(self, panel: Any, seed: int = 0) -> Diagnosis:
         """Check overlap, confounding, calibration, heterogeneity and more, on held-out units."""
@@ -450,6 +452,10 @@ class Fit:
             lines[1] += ", and for lasting traits"
             if self.estimator.confounding == "auto":
                 lines[1] += f" (which drive treatment with chance {run.chance:.0%})"
+        if run.inseparable:
+            lines.append(
+                "  The data cannot tell lasting traits from an effect; their bias may remain."
+            )
         return "\n".join([*lines, *map(str, run.serious)])
 
     def _setting(self, treatment: Any) -> Setting:

@@ -45,5 +45,8 @@ def sensitivity(
         (own,) = gather(short.posterior, short.records(fewer), [contrast.sides])[1]
         without[name] = own._replace(supported=scores.supported).terms(target)
     plain = isinstance(columns.treatment, str) and contrast.sides[0].add.tolist() == [1]
-    name = "average effect" + f" of {contrast}" * (not plain)
-    return Sensitivity.of(name, scores.terms(target), without, outcome.scale, prob)
+    among = {"all": "", "treated": " on the treated", "overlap": " under overlap weights"}[target]
+    name = "average effect" + f" of {contrast}" * (not plain) + among
+    found = Sensitivity.of(name, scores.terms(target), without, outcome.scale, prob)
+    found.benchmarks.attrs["confounding"] = fit.posterior.confounding
+    return found

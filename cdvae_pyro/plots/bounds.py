@@ -32,14 +32,11 @@ def sensitivity(found: Sensitivity, *, ax: Axes | None = None) -> Axes:
     lines = ax.contour(shares, shares, bound, levels, colors=canvas.GREY, linewidths=0.8)
     ax.clabel(lines, fontsize="small")
     ax.contour(shares, shares, bound, [0], colors=canvas.VERMILION, linewidths=2)
-    (dot,) = ax.plot(value, value, "o", color=canvas.VERMILION)
-    entries: canvas.Entries = [(dot, f"robustness value, {value:.1%}")]
-    if len(marks):
-        (points,) = ax.plot(marks["cf_d"], marks["cf_y"], "D", color=canvas.BLUE, clip_on=False)
-        entries.append((points, "as strong as a covariate"))
-    for name, x, y in marks[["cf_d", "cf_y"]].itertuples():
+    ax.plot(value, value, "o", color=canvas.VERMILION)
+    ax.plot(marks["cf_d"], marks["cf_y"], "D", color=canvas.BLUE, clip_on=False)
+    points = [(f"robustness value, {value:.1%}", value, value)]
+    for name, x, y in [*points, *marks[["cf_d", "cf_y"]].itertuples()]:
         ax.annotate(name, (x, y), (5, 5), textcoords="offset points", parse_math=False)
-    canvas.legend(ax, entries)
     names = "share of the treatment's weights (cf_d)", "share of the outcome's residual (cf_y)"
     canvas.label(ax, *names, f"The {found.name} at worst, by what a hidden confounder explains")
     return ax

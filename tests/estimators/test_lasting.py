@@ -127,7 +127,7 @@ def test_where_it_cannot_be_told_from_an_effect_nothing_is_claimed(design, as_pa
     auto, forced = (
         cp.MixedEffects(members=2, confounding=c).fit(panel) for c in ("auto", "lasting")
     )
-    assert "cannot tell" in auto.diagnose(panel)["confounding"].text
+    assert "cannot tell" in auto.diagnose(panel)["confounding"].text and "cannot tell" in repr(auto)
     assert auto.average_effect(panel).attrs["confounding"] == "none"
     assert forced.average_effect(panel).se.iloc[0] > 1.5 * auto.average_effect(panel).se.iloc[0]
 

@@ -87,7 +87,8 @@ def largest_move(
     moves, scale = [], encoding.outcome.scale
     for contrast, own in zip(contrasts, scores, strict=True):
         if not own.obstacle(contrast.names):
-            terms, name = own.terms("all"), f" of {contrast}" * (len(contrasts) > 1)
+            obvious = isinstance(encoding.columns.treatment, str)
+            terms, name = own.terms("all"), f" of {contrast}" * (not obvious)
             moves.append((name, scale * terms.adjustment, scale * terms.average().se))
     return max(moves, key=lambda move: abs(move[1]) / max(move[2], 1e-300), default=None)
 
@@ -109,7 +110,7 @@ def confounding(
         text = "Lasting traits are assumed to drive treatment. "
         if run.chance is not None:
             text = f"The chance that lasting traits drive treatment is {run.chance:.0%}. "
-        if run.separable < 0.5:
+        if run.inseparable:
             level = "note"
             text = (
                 "These data cannot tell lasting confounding from an effect: records are too short "
@@ -118,7 +119,8 @@ def confounding(
     if move is not None:
         name, moved, se = move
         level = "note" if abs(moved) > se else level
-        text += f"Allowing for it moves the average effect{name} by {moved:+.3g} (se {se:.2g}). "
+        text += f"Allowing for it moves the average effect{name}, whose se is {se:.2g}, "
+        text += f"by {moved:+.3g}. "
     if p < SIGNIFICANCE and not (move and numbers.get("chance", 0) > 0.5):
         trait = "level" if abs(z[0]) > abs(z[1]) else "response to treatment"
         remedy = 'add the covariates that the choice depends on, or try confounding="lasting"'
@@ -142,7 +144,7 @@ def placebo(found: Measurements) -> Verdict:
     numbers = {"z": z, "p": p, "correlation": correlation}
     figures = f"(correlation {correlation:.2f}, p = {p:.2g})"
     if p >= SIGNIFICANCE:
-        return "ok", f"Treatment does not predict an earlier outcome {figures}.", numbers
+        return "ok", f"Treatment does not clearly predict an earlier outcome {figures}.", numbers
     text = (
         f"Treatment predicts an outcome from before the lags that are adjusted for {figures}, "
         "which it cannot have caused. The propensity misses some of the past; try more lags."

@@ -61,6 +61,11 @@ class Run:
     #: The serious findings of a diagnosis on the training panel.
     serious: tuple[Finding, ...] = ()
 
+    @property
+    def inseparable(self) -> bool:
+        """Whether lasting confounding was weighed, and the design could not tell."""
+        return self.separable is not None and self.separable < 0.5
+
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
