@@ -33,6 +33,7 @@ from cdvae_pyro.models.architecture import (
     Reads,
 )
 from cdvae_pyro.models.transition import Transition
+from cdvae_pyro.panel.design import check_complete
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.queries.agreement import agree
@@ -215,6 +216,7 @@ class Estimator:
             )
         check_varies(panel)
         if panel.columns.probability is not None:
+            check_complete(panel.columns, panel.covariates, panel.arms)
             if self.confounding == "lasting":
                 raise SettingError(
                     'Known probabilities leave no room for confounding="lasting". Drop one of them.'

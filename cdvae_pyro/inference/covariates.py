@@ -40,7 +40,7 @@ def learn_transition(records: Records) -> Transition:
     for k, covariate, span, motion in moving:
         raw = covariate.raw(after[:, span]).T
         for column in raw:
-            signal, terms = search.next()
+            signal, terms = search.next(covariate.name in encoding.columns.design)
             x, now = design(terms, search.values).double(), search.values[signal].double()
             for found, error in _regressions(
                 motion, x, now, signals[signal - search.first], column
@@ -119,7 +119,7 @@ class _Search:
     def __init__(self, records: Records, before: Tensor, after: Tensor) -> None:
         encoding, self.first = records.encoding, len(before) - len(after)
         size, kind = len(encoding.inputs), encoding.treatment
-        self.values, self.changes, self.done = list(before), after - before[self.first :], 0
+        self.values, self.changes, self.done = [*before, *after], after - before[self.first :], 0
         self.mains = [*range(size, size + len(kind.mains))]
         # Where a row stands in its record would only be extrapolated: a plan runs past the end.
         self.lines = np.array(
@@ -128,7 +128,7 @@ class _Search:
         lines = before[self.lines]
         self.gram, self.cross = ((x @ lines.T).double().numpy() for x in (lines, self.changes))
         self.stride = before.shape[1] // 8_000 + 1
-        self.some = list(before[:, :: self.stride].contiguous())
+        self.some = [values[:: self.stride].contiguous() for values in self.values]
 
         # A source may bend a signal if it, or its square, foretells changes, their size, or
         # how they differ with the treatment.
@@ -146,15 +146,23 @@ class _Search:
         found = [_unit(probe) @ _unit(shape).T for probe in probes for shape in (pool, pool**2)]
         self.ranks = torch.stack(found).abs().amax(0).argsort(-1, descending=True)[:, :FEW].tolist()
 
-    def next(self) -> tuple[int, tuple[Product, ...]]:
-        """The next signal's place among the sources, and its terms."""
+    def next(self, designed: bool) -> tuple[int, tuple[Product, ...]]:
+        """The next signal's place among the sources, and its terms.
+
+        If it is ``designed``, those include the signals of its own row that go with it most.
+        """
         k, self.done = self.done, self.done + 1
         signal, change = self.first + k, self.changes[k]
         forced = np.searchsorted(self.lines, [0, *self.mains, self.first - 3, signal]).tolist()
         total, rows = float(change.double().square().sum()), len(change)
         chosen = forward(self.gram, self.cross[k], total, rows, forced, math.log(rows + 100))
-        terms = tuple((Atom(source),) for source in self.lines[chosen].tolist())
-        bending = list(dict.fromkeys([*self.mains, signal, *(self.pool[i] for i in self.ranks[k])]))
+        own, same = signal + len(self.changes), []
+        if designed:
+            row = _unit(torch.stack(self.some[own - k : own + 1]))
+            same = (own - k + (row[:-1] @ row[-1]).abs().argsort(descending=True)[:FEW]).tolist()
+        terms = tuple((Atom(source),) for source in [*self.lines[chosen].tolist(), *same])
+        related = (self.pool[i] for i in self.ranks[k])
+        bending = list(dict.fromkeys([*self.mains, signal, *related, *same]))
         return signal, grown(terms, self.some, change[:: self.stride], bending)
 
 

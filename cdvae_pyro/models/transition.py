@@ -36,7 +36,8 @@ def design(terms: tuple[Product, ...], values: list[Tensor]) -> Tensor:
     def atom(source: int, low: float, high: float, zero: float) -> Tensor:
         return values[source] if high == torch.inf else values[source].clamp(low, high).sub_(zero)
 
-    return torch.stack([reduce(torch.mul, (atom(*each) for each in term)) for term in terms])
+    products = (reduce(torch.mul, (atom(*each) for each in term)) for term in terms)
+    return torch.stack(torch.broadcast_tensors(*products))
 
 
 def sources(row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...]) -> list[Tensor]:
@@ -44,6 +45,7 @@ def sources(row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...]) 
 
     These are a row's inputs, its centred treatment's basis, its outcome's surprise, whether that
     outcome was a hurdle's zero, the outcome itself, and the signal of each covariate that moves.
+    A design's columns also follow the next row's other covariates, whose signals then come last.
     """
     kind, outcome = encoding.treatment, encoding.outcome
     contrast = (kind.basis(row.treatment) - torch.tensor(kind.centre)) * row.assigned[..., None]
@@ -165,13 +167,15 @@ class NextCovariates(TorchDistribution):
         if not law.regressions:
             return before.covariates.expand(*uniform.shape[:-1], -1).clone()
         noise = law.noise(torch.special.ndtri(uniform[..., : law.normals]))
-        outputs = self._outputs(sources(before, self.encoding, law.motions), noise)
+        outputs = self._outputs(values := sources(before, self.encoding, law.motions), noise)
         chances = iter(uniform[..., law.normals :].unbind(-1))
         for covariate, span, motion in law.moving(self.encoding):
             own = [next(outputs) for _ in range(covariate.width + (motion.link == "hurdle"))]
             eta, moved = (torch.cat(x, -1) for x in zip(*own, strict=True))
             chance = next(chances) if motion.chancy else None
-            columns[span] = motion.draw(covariate, eta, moved, chance).split(1, -1)
+            columns[span] = (drawn := motion.draw(covariate, eta, moved, chance)).split(1, -1)
+            if self.encoding.columns.design:
+                values += motion.signal(covariate, drawn).unbind(-1)
             if covariate.flagged:
                 columns[span.stop] = 0 * columns[span.stop]
         result = torch.cat(columns, -1)
@@ -180,12 +184,13 @@ class NextCovariates(TorchDistribution):
         return result
 
     def _outputs(self, values: list[Tensor], noise: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each output's predictor and noise, ``(..., 1)``."""
-        shape, sizes = values[0].shape, [len(each.signals) for each in self.law.regressions]
+        """Each output's predictor and noise, ``(..., 1)``, from the ``values`` by then at hand."""
+        sizes = [len(each.signals) for each in self.law.regressions]
         for k, (each, own) in enumerate(
             zip(self.law.regressions, noise.split(sizes, -1), strict=True)
         ):
-            terms = design(each.terms, values).flatten(-2).movedim(0, -1)
+            terms = design(each.terms, values)
+            shape, terms = terms.shape[1:], terms.flatten(-2).movedim(0, -1)
             eta = (terms @ self.theta.get(f"transition {k}", each.weights)).view(*shape, -1)
             if each.anchored:
                 eta = eta + torch.stack([values[signal] for signal in each.signals], -1)

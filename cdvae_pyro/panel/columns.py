@@ -32,7 +32,7 @@ class Columns:
     covariates: tuple[str, ...] = ()
     exposure: str | None = None
     treated: Label | None = None
-    #: What the design fixed. Its columns precede a row's treatment, so they are covariates too.
+    #: What the design fixed. Its columns precede a row's treatment, and are its last covariates.
     probability: Probability | None = None
     available: str | None = None
 
@@ -76,8 +76,8 @@ class Columns:
             None if probability is None else _probability(probability, kinds),
             None if available is None else _name("available", available),
         )
-        unlisted = (name for name in columns.design if name not in columns.covariates)
-        columns = replace(columns, covariates=(*columns.covariates, *unlisted))
+        others = (name for name in columns.covariates if name not in columns.design)
+        columns = replace(columns, covariates=(*others, *columns.design))
         check_covariate_width(len(columns.covariates))
         columns._check_roles()
         return columns
@@ -210,7 +210,8 @@ def _probability(given: object, kinds: tuple[Kind, ...]) -> Probability:
             return source
         if not isinstance(source, Real) or not 0 < float(source) < 1:
             raise PanelError(
-                f"probability= takes a column or a number between 0 and 1, not {quoted(source)}."
+                f"probability= takes a column, or a number above 0 and below 1, "
+                f"not {quoted(source)}."
             )
         return float(source)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from cdvae_pyro.errors import PanelError
 from cdvae_pyro.panel.columns import Columns, Probability, listed
+from cdvae_pyro.panel.kinds import Arms
 from cdvae_pyro.panel.tables import Table
 from cdvae_pyro.panel.treatment import arm_key
 
@@ -35,11 +36,11 @@ def read_design(
         values = found[columns.available] = cells.numbers()
         advice = "Write 1 or yes where treatment was possible, and 0 or no where it was not."
         cells.refuse(np.where(np.isnan(values), known, ~np.isin(values, (0, 1))), advice)
-        unavailable = values == 0
+        unavailable, named = values == 0, any(isinstance(kind, Arms) for kind in columns.kinds)
         cells.refuse(
             unavailable & np.nan_to_num(treatments).any(1),
             f"Yet that row was treated: its {columns.title} is not {_untreated(columns, arms)}. "
-            "Correct one of the two.",
+            "Correct one of the two" + ", or the reference= of its Arms" * named + ".",
         )
     if columns.probability is None:
         return found
@@ -67,6 +68,17 @@ def read_design(
         f"By probability={columns.probability!r} that had no chance. Correct one of the two.",
     )
     return found
+
+
+def check_complete(columns: Columns, covariates: dict[str, Any], arms: tuple[str, ...]) -> None:
+    """Refuse a training panel whose arms leave probability over. Only new units may lack an arm."""
+    if isinstance(named := columns.probability, dict):
+        total = sum(arm_chances(named, arms, lambda source: covariates.get(source, source)))
+        if np.any(total < 0.98):
+            raise PanelError(
+                f"The probabilities of the arms {listed(arms, 12)} add up to as little as "
+                f"{np.nanmin(total):.3g}, not 1. probability= names {listed(list(named), 12)}."
+            )
 
 
 def _untreated(columns: Columns, arms: tuple[str, ...]) -> str:

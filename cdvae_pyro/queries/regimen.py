@@ -168,7 +168,9 @@ def _covariate_columns(given: dict[str, np.ndarray], encoding: Encoding) -> dict
             raise SettingError(f"known names {name!r}, but the covariates are {list(covariates)}.")
         levels = covariates[name].levels
         if levels is None:
-            numbers = _numbers(name, values)
+            numbers, role = _numbers(name, values), encoding.columns.design.get(name)
+            if role and not ((numbers >= 0) & (numbers <= 1)).all():
+                raise SettingError(f"known[{name!r}] is the {role}, and must lie from 0 to 1.")
         else:
             numbers = pd.Index(levels).get_indexer(values.astype(str).ravel()).reshape(values.shape)
             if (numbers < 0).any():

@@ -176,18 +176,23 @@ class Judge:
     def _arms(self) -> Tensor:
         """Whether each arm occurs, ``(..., unit, time, arm)``."""
         support, batch = self.support, self.batch
-        previous = self.propensity.treatment.coded_cell(batch.previous_treatment)
         bounded = (support.reach[1] < 1e30).nonzero()[:, 0]
         near = ((x := batch.read(bounded)) == x.clamp(*support.reach[:, bounded])).all(-1)
         adjusted = ~batch.first | support.adjusts_first
+        chances = self.propensity.encoding.chances(batch.covariates)
+        found = self._regions() if chances is None else chances > 0
+        return (found | ~self._available[..., None]) & (near & adjusted)[..., None]
+
+    def _regions(self) -> Tensor:
+        """Whether each arm occurs in all the regions that a row is in."""
+        support, batch = self.support, self.batch
+        previous = self.propensity.treatment.coded_cell(batch.previous_treatment)
         found = support.occurs[batch.period, previous]
-        if (chances := self.propensity.encoding.chances(batch.covariates)) is not None:
-            found = found & (chances > 0)
         for k in _cut_columns(support.cuts):
             values = _sums(batch, support.columns[k - 1 : k]) if k else _log_odds(self._law)
             low, high = support.cuts[..., k][previous].unbind(-2)
             found = found & (values >= low) & (values <= high)
-        return (found | ~self._available[..., None]) & (near & adjusted)[..., None]
+        return found
 
 
 def _cut_columns(cuts: Tensor) -> list[int]:

@@ -60,6 +60,30 @@ def test_a_plan_treats_only_where_that_is_available(fit, frame):
     assert 0.3 < simulated / found["mean"][found.step == 2].mean() < 0.8
 
 
+def test_a_simulated_design_follows_its_own_rows_covariates(fit, frame):
+    seen = []
+
+    def rule(rows):
+        seen.append(rows)
+        return 1
+
+    fit.forecast(frame[frame.unit < 50], rule, horizon=1, draws=40)
+    rows = pd.concat(seen)
+    assert rows.x1.corr(rows.free) == pytest.approx(frame.x1.corr(frame.free), abs=0.08)
+    with pytest.raises(cp.SettingError, match="is the probability"):
+        fit.forecast(frame, [1], known={"p": [70]})
+
+
+def test_probabilities_that_treatment_did_not_follow_are_a_serious_finding(fit, frame):
+    assert fit.diagnose(frame.assign(p=0.8))["confounding"].level == "serious"
+
+
+def test_a_chance_of_a_half_beside_none_is_supported(frame, as_panel, sketch):
+    half = frame.assign(p=frame.free / 2)
+    fit = sketch(cp.MixedEffects(members=2), as_panel(half, probability="p"))
+    assert (fit.ite(half, draws=1).supported == half.free).all()
+
+
 def test_what_unavailable_rows_hold_does_not_matter(fit, frame, tmp_path):
     fit.save(tmp_path / "fit")
     typed = frame.assign(
@@ -98,7 +122,7 @@ def test_a_row_that_breaks_the_design_is_named(frame, as_panel, column, value, m
 @pytest.mark.parametrize(
     ("roles", "message"),
     [
-        ({"probability": 50}, "between 0 and 1"),
+        ({"probability": 50}, "above 0 and below 1"),
         ({"probability": "treatment"}, "both the treatment and the probability"),
         ({"probability": "free", "available": "free"}, "both the probability and"),
         ({"probability": 0.5, "treatment": cp.Dose("treatment")}, "two values or several arms"),
@@ -115,6 +139,9 @@ def test_a_design_that_cannot_be_is_refused(frame, as_panel, roles, message):
 def test_a_fit_keeps_to_its_design(fit, frame, as_panel):
     with pytest.raises(cp.PanelError, match="The fit has probability='p'"):
         fit.ite(as_panel(frame, probability=0.5, available="free"))
+    short = as_panel(frame, treatment=cp.Arms("treatment"), probability={0: 0.3, 1: 0.3})
+    with pytest.raises(cp.PanelError, match=r"as little as 0\.6"):
+        cp.CDVAE().fit(short)
     with pytest.raises(cp.SettingError, match="no room"):
         cp.CDVAE(confounding="lasting").fit(as_panel(frame, **DESIGN))
 

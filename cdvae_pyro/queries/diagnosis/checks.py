@@ -56,12 +56,13 @@ def diagnose(
     balanced, (*_, balance) = _worst(
         [design.balance(table, own) for own, _, table in splits], splits
     )
+    randomised = encoding.columns.probability is not None
     verdicts = {
         "overlap": overlap,
         "balance": balanced,
-        "confounding": design.confounding(
-            found, run, move, encoding.columns.probability is not None
-        ),
+        "confounding": design.randomisation(found)
+        if randomised
+        else design.confounding(found, run, move),
         "placebo": design.placebo(found),
         "calibration": _calibration(found),
         "outliers": _outliers(found),

@@ -21,13 +21,13 @@ def _effective_size(weights: np.ndarray) -> float:
 
 def overlap(found: Measurements) -> Verdict:
     """How many rows have a counterpart, and what their weights are worth."""
-    rows, kept = max(int(found.available.sum()), 1), int(found.supported.sum())
+    rows, kept = int(found.available.sum()), int(found.supported.sum())
     which = "complete" if found.available.all() else "complete and available"
     treated = found.treatment[found.supported] == 1
     e = found.propensity[found.supported].clip(1e-3, 1 - 1e-3)
     sizes = _effective_size(1 / e[treated]), _effective_size(1 / (1 - e[~treated]))
     text = (
-        f"{kept:,} of {rows:,} {which} rows ({kept / rows:.0%}) are supported. Weighted by "
+        f"{kept:,} of {rows:,} {which} rows ({kept / max(rows, 1):.0%}) are supported. Weighted by "
         f"propensity they are worth {sizes[0]:,.0f} treated and {sizes[1]:,.0f} untreated rows."
     )
     level: Level = "ok"
@@ -93,17 +93,13 @@ def largest_move(
     return max(moves, key=lambda move: abs(move[1]) / max(move[2], 1e-300), default=None)
 
 
-def confounding(
-    found: Measurements, run: Run, move: tuple[str, float, float] | None, randomised: bool
-) -> Verdict:
+def confounding(found: Measurements, run: Run, move: tuple[str, float, float] | None) -> Verdict:
     """What the fit made of lasting traits, and whether treatment still anticipates them."""
     z = [max(map(z_score, scores), key=abs) for scores in found.confounding.T]
     # For each contrast two tests, of a unit's level and its response, with Bonferroni's correction.
     p = min(found.confounding[0].size * float(chdtrc(1, max(value**2 for value in z))), 1.0)
     numbers = {"z_level": z[0], "z_response": z[1], "p": p, "moved": move[1] if move else 0.0}
     level: Level = "ok"
-    if randomised and p >= SIGNIFICANCE:
-        return level, "Treatment has known probabilities, so nothing hidden can drive it.", numbers
     text = "Results are not adjusted for lasting traits. "
     if run.separable is not None:
         numbers |= {"chance": 1.0 if run.chance is None else run.chance, "separable": run.separable}
@@ -124,13 +120,26 @@ def confounding(
     if p < SIGNIFICANCE and not (move and numbers.get("chance", 0) > 0.5):
         trait = "level" if abs(z[0]) > abs(z[1]) else "response to treatment"
         remedy = 'add the covariates that the choice depends on, or try confounding="lasting"'
-        remedy = "check that it followed the stated probabilities" if randomised else remedy
         text += (
             f"Treatment anticipates what only later rows reveal about a unit's {trait} "
             f"(p = {p:.1g}). Something unmeasured may drive both treatment and outcome: {remedy}."
         )
         return "serious", text, numbers
     return level, text + "Passing shocks can only be bounded, by a sensitivity analysis.", numbers
+
+
+def randomisation(found: Measurements) -> Verdict:
+    """Whether each arm was given as often as its known probabilities say."""
+    e = found.propensity.astype(np.float64)
+    z = max((found.treatment - e).sum(0) / np.sqrt((e * (1 - e)).sum(0) + 1e-6), key=abs)
+    numbers = {"z": float(z), "p": (p := min(e.shape[1] * float(chdtrc(1, z**2)), 1.0))}
+    if p >= SIGNIFICANCE:
+        return "ok", "Treatment has known probabilities, so nothing hidden can drive it.", numbers
+    text = (
+        f"An arm was given {'more' if z > 0 else 'less'} often than its stated probabilities allow "
+        f"(p = {p:.1g}). Check them, and whether some rows were unavailable."
+    )
+    return "serious", text, numbers
 
 
 def placebo(found: Measurements) -> Verdict:
