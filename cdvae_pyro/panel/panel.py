@@ -116,10 +116,8 @@ class Panel:
         ]
         self.labels = {name: c.arms for name, c in zip(columns.treatments, coded, strict=True)}
         check_combinations(self.labels)
-        values, bare = (
-            np.column_stack([c.values for c in coded]),
-            isinstance(columns.treatment, str),
-        )
+        values = np.column_stack([c.values for c in coded])
+        bare = isinstance(columns.treatment, str)
         design = read_design(table, values, self.arms)
         self.treatment: np.ndarray = values[sort] if len(coded) > 1 else values[sort, 0]
         self.columns = replace(columns, treated=coded[0].treated) if bare else columns
