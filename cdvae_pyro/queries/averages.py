@@ -48,7 +48,8 @@ class Gathering:
     @torch.no_grad()
     def add(self, part: HeldOut) -> HeldOut:
         """Score a part's complete rows in which treatment was available, and hand it on."""
-        judge, complete = part.judge, part.batch.observed & part.available
+        judge = part.judge
+        complete = part.batch.observed & judge.available
         moments = Moments(part) if any(self._dosed) else None
         self._rows.append(part.rows[complete])
         shared = part.batch.outcome, part.selection()

@@ -33,11 +33,6 @@ class HeldOut:
     judge: Judge
 
     @cached_property
-    def available(self) -> Tensor:
-        """Whether treatment was possible, ``(unit, time)``."""
-        return self.member.model.encoding.available(self.batch.covariates)
-
-    @cached_property
     def decoded(self) -> Decoded:
         """The member's network on the batch."""
         model = self.member.model

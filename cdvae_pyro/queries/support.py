@@ -141,7 +141,7 @@ class Judge:
         ):
             found = found & ((column.arm(own)[..., None] == kind.cells[:, i]) | blank[..., i, None])
         untreated = ((kind.split(treatment) == 0) | blank).all(-1)
-        found = found.any(-1) & (self._available | untreated)
+        found = found.any(-1) & (self.available | untreated)
         if kind.doses and changed[..., list(kind.doses)].any():
             limits = self.support.surprises, self._scores
             doses = zip(kind.doses, self._law.surprises(treatment), *limits, strict=True)
@@ -165,7 +165,8 @@ class Judge:
         return found
 
     @cached_property
-    def _available(self) -> Tensor:
+    def available(self) -> Tensor:
+        """Whether treatment is possible in each row."""
         return self.propensity.encoding.available(self.batch.covariates)
 
     @cached_property
@@ -181,7 +182,7 @@ class Judge:
         adjusted = ~batch.first | support.adjusts_first
         chances = self.propensity.encoding.chances(batch.covariates)
         found = self._regions() if chances is None else chances > 0
-        return (found | ~self._available[..., None]) & (near & adjusted)[..., None]
+        return (found | ~self.available[..., None]) & (near & adjusted)[..., None]
 
     def _regions(self) -> Tensor:
         """Whether each arm occurs in all the regions that a row is in."""

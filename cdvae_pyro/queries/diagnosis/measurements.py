@@ -76,8 +76,8 @@ class Measurements:
             by_row = {
                 **_splits(part),
                 "supported": supported,
-                "compared": (supported | doses) & part.available[..., None],
-                "available": part.available,
+                "compared": (supported | doses) & judge.available[..., None],
+                "available": judge.available,
                 "pit": pit,
                 "log_density": part.log_density()[0],
                 "balanced": batch.inputs[..., balanced],
