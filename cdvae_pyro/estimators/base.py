@@ -158,7 +158,7 @@ class Estimator:
         """
         check_seed(seed)
         place, (self, records) = _device(device), self._settled(panel)
-        blueprint = self._blueprint(records.encoding, learn_transition(records))
+        blueprint = self._blueprint(records.encoding)
         with seeded(seed):
             ensemble = blueprint.build(self.members)
         _check_folds(panel, ensemble)
@@ -182,6 +182,9 @@ class Estimator:
         roots = fit_last_layer(ensemble.to(place), records, ranks).cpu()
         with seeded(seed):
             blueprint = replace(blueprint, parts=self._finish(ensemble.cpu(), records))
+        guide = None if blueprint.lasting is None else ensemble.view(slice(1)).guide
+        ensemble.model.transition = transition = learn_transition(records, guide)
+        blueprint = replace(blueprint, transition=transition)
         support = CommonSupport.learn(records, ensemble.model.propensity)
         roots = agree(Posterior(blueprint, ensemble, roots, support, None), records, self.LEASH)
         fit = Fit(self, blueprint, ensemble, roots, support, trainer.history(), run)
@@ -196,7 +199,7 @@ class Estimator:
         """
         check_draws(draws, seed)
         self, records = self._settled(panel)
-        blueprint = self._blueprint(records.encoding, Transition.still(records.encoding))
+        blueprint = self._blueprint(records.encoding)
         chunks = partial(prior_chunks, blueprint, records, draws, seed)
         name, every = f"{panel.columns.outcome} under the prior", np.ones(len(panel), bool)
         source = partial(by_row, records, chunks, Drawn.replicates, draws, every)
@@ -232,7 +235,7 @@ class Estimator:
         """Make any corrections that held-out units call for, and say which parts that leaves."""
         return self.parts()
 
-    def _blueprint(self, encoding: Encoding, transition: Transition) -> Blueprint:
+    def _blueprint(self, encoding: Encoding) -> Blueprint:
         every = tuple(range(len(encoding.inputs)))
         hidden = Hidden(every, INPUT_BOUND, widths=(PROPENSITY_WIDTH,), recurrent=False)
         # Its curves are finer than the outcome's: an average needs only one of the two to be right.
@@ -241,7 +244,7 @@ class Estimator:
         )
         reads = latest_inputs(encoding)
         architecture = Architecture(self.decoder(encoding), propensity, reads, INPUT_BOUND, True)
-        return Blueprint(encoding, architecture, transition, self.parts())
+        return Blueprint(encoding, architecture, Transition.still(encoding), self.parts())
 
 
 def _check_folds(panel: Panel, ensemble: Ensemble) -> None:

@@ -26,6 +26,8 @@ class Weighed(NamedTuple):
     log_evidence: Tensor
     mean: Tensor
     covariance: Tensor
+    #: The mean weights of the covariates' surprises.
+    hinted: Tensor
     #: How far the design can tell confounding from an effect, from 0 to 1.
     separable: float
 
@@ -62,8 +64,10 @@ def weigh(
     root = axes[:, kept] * sizes[kept].sqrt() / scale[:, None]
     shape = len(summaries), *summaries[0].sizes.shape
     weights = torch.cat([mean[:, None], root], 1).unflatten(0, shape)
-    lasting = Lasting(torch.stack([summary.memory for summary in summaries]), weights.float())
-    return lasting, *found
+    hinted = (share * fits.softmax(0) @ side.hinted for side in sides)
+    probes = [s.probes @ own.float()[:, None] for s, own in zip(summaries, hinted, strict=True)]
+    memory = torch.stack([summary.memory for summary in summaries])
+    return Lasting(memory, weights.float(), torch.stack(probes)), *found
 
 
 def _weighed(summary: Summary, setting: Confounding) -> Weighed:
@@ -77,17 +81,24 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     slab, own, size = spread * (kind < 2), spread * ((kind == 2) & (trait == 0)), len(spread)
     precision, natural = _tempered(summary.solution, slab)
 
-    def posterior(carried: Tensor, driven: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The log evidence; the weights' mean and covariance; that mean's sampling variance."""
-        root = torch.block_diag((noise * carried).diag(), driven + own.diag()).double()
-        inner = torch.linalg.inv(root.T @ precision @ root + torch.eye(len(root)))
-        covariance = root @ inner @ root.T
-        mean, last = covariance @ natural, covariance[-size:]
-        found = mean[-size:], last[:, -size:], last @ precision @ last.T
-        return (mean @ natural + inner.logdet()) / 2, *found
+    # All covariates together may tell about as much as that.
+    hints = summary.probes.shape[-1]
+    hinting = spread[0] * torch.eye(hints) / max(hints, 1) ** 0.5
+
+    def posterior(carried: Tensor, driven: Tensor) -> tuple[Tensor, ...]:
+        """For each row of prior scales: the log evidence; the weights' mean and covariance; that
+        mean's sampling variance; and the mean weights of the covariates' surprises."""
+        news = torch.block_diag(0 * carried[0].diag(), hinting, driven + own.diag())
+        root = (news + pad(noise * carried, (0, hints + size)).diag_embed()).double()
+        inner = torch.linalg.inv(root.mT @ precision @ root + torch.eye(len(news)))
+        covariance = root @ inner @ root.mT
+        mean, last = covariance @ natural, covariance[:, -size:]
+        found = mean[:, -size:], last[..., -size:], last @ precision @ last.mT
+        return (mean @ natural + inner.logdet()) / 2, *found, mean[:, -size - hints : -size]
 
     at_stake = summary.sizes.flatten() * (kind < 2)
-    left = posterior(10 * (ages >= 0), slab.diag())[2].diagonal()
+    left = posterior(pad(10.0 * (ages >= 0), (0, summary.lags), value=10)[None], slab.diag())[2][0]
+    left = left.diagonal()
     separable = float(1 - (at_stake @ left) / (at_stake @ slab**2).clamp(min=1e-30))
     # Unless another treatment follows, only the model's form would tell the two apart.
     separable = min(separable, 10 * summary.changing)
@@ -100,21 +111,24 @@ def _weighed(summary: Summary, setting: Confounding) -> Weighed:
     # its unit a habit of treatment, which would be a coincidence beside such an effect.
     endless = 0.02 * math.exp(-min(max(summary.habit, 0), 20))
     longer = (0 * ages, 0.75), (0.5 * (ages == 0), 0.2), (0.5 * (ages < 0), endless)
-    prior = torch.tensor([p * q for (_, p), (_, q) in product(carry, longer)]).log()
+    # In the same way a covariate's lags can pass for its news, and are either absent or not.
+    cases = list(product(carry, longer, (0.0, 0.3)))
+    prior = torch.tensor([p * q / 2 for (_, p), (_, q), _ in cases]).log()
+    scales = [pad(a + b, (0, summary.lags), value=lag) for (a, _), (b, _), lag in cases]
     found = []
     # Roots of the weights' prior. A trait that drives all treatments gives both kinds one weight.
     first, later = (slab * (kind == 1)).diag(), (slab * (kind == 0)).diag()
     alike = later + later.roll(place.shape[1] // 3, 0)
     for driven in (0 * first, first, alike, alike + first):
-        each = (posterior(short + long, driven) for (short, _), (long, _) in product(carry, longer))
-        fits, means, whole, sampling = map(torch.stack, zip(*each, strict=True))
+        fits, means, whole, sampling, hinted = posterior(torch.stack(scales), driven)
         # Unless it is asked for, what the data leave open of the prior is no claim of the fit's.
         fit, mean, covariance = _mixed(
             fits + prior, means, whole if setting == "lasting" else sampling
         )
         # Without confounding, a first row that stands out has an effect of its own.
         share = trust * driven.any()
-        found.append((fit, share * mean, share * covariance))
+        hinted = (fits + prior).softmax(0) @ hinted
+        found.append((fit, share * mean, share * covariance, share * hinted))
     return Weighed(*map(torch.stack, zip(*found, strict=True)), separable)  # type: ignore[call-arg, arg-type]
 
 

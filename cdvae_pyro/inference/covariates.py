@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdvae_pyro.guides.amortised import AmortisedGuide
+from cdvae_pyro.guides.standing import standing
 from cdvae_pyro.inference.stepwise import forward, grown
 from cdvae_pyro.models.motion import Motion
 from cdvae_pyro.models.transition import Atom, Product, Regression, Transition, design, sources
@@ -19,8 +21,12 @@ from cdvae_pyro.terms.terms import Covariates, Start, Timing
 FEW = 12
 
 
-def learn_transition(records: Records) -> Transition:
-    """Fit to a bounded sample of the pairs of consecutive rows in a training panel."""
+def learn_transition(records: Records, guide: AmortisedGuide | None = None) -> Transition:
+    """Fit to a bounded sample of the pairs of consecutive rows in a training panel.
+
+    With one member's ``guide``, covariates may follow their unit's traits. Otherwise treatments
+    that follow those would seem to move them.
+    """
     encoding, panel, units = records.encoding, records.panel, records.sample(2 * CHUNK_ROWS)
     rows = np.flatnonzero(np.isin(panel.unit_of_row, units))
     owners, spans = panel.unit_of_row[rows], encoding.spans()
@@ -31,7 +37,7 @@ def learn_transition(records: Records) -> Transition:
     ]  # fmt: skip
     if not any(motions):
         return Transition.still(encoding)
-    before, after = _pairs(records, units, tuple(motions))
+    before, after = _pairs(records, units, tuple(motions), guide)
     moving = [
         (k, c, span, m) for k, ((c, span), m) in enumerate(zip(spans, motions, strict=True)) if m
     ]
@@ -97,14 +103,17 @@ def _motion(values: np.ndarray, units: np.ndarray) -> Motion:
     return logged("log", 0.0) if gain > 0.02 else plain
 
 
-def _pairs(records: Records, units: np.ndarray, motions: tuple) -> tuple[Tensor, Tensor]:
+def _pairs(
+    records: Records, units: np.ndarray, motions: tuple, guide: AmortisedGuide | None
+) -> tuple[Tensor, Tensor]:
     """The ``(source, pair)`` sources of some rows, and the ``(pair, column)`` covariates after."""
     encoding, found = records.encoding, []
     flags = [span.stop for c, span in encoding.spans() if c.flagged and c.varies]
     for chunk in records.chunks(CHUNK_ROWS, units):
         batch = records.batch(chunk)
         recorded, pairs = ~batch.covariates[:, 1:, flags].any(-1), batch.present[:, 1:]
-        values = torch.stack(sources(batch, encoding, motions), -1)[:, :-1]
+        traits = None if guide is None else standing(guide, batch).mean
+        values = torch.stack(sources(batch, encoding, motions, traits), -1)[:, :-1]
         regular = recorded & (batch.elapsed[:, 1:] == 1) & batch.observed[:, :-1]
         found.append((values[pairs], batch.covariates[:, 1:][pairs], regular[pairs]))
     before, after, regular = map(torch.cat, zip(*found, strict=True))

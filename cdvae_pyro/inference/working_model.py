@@ -15,20 +15,23 @@ from torch.nn.functional import one_hot
 
 from cdvae_pyro.guides.evidence import EvidenceBelief, EvidenceGuide
 from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.gram import gram
 from cdvae_pyro.inference.random_effects import Rows, Solution, solve
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.decoder import Arm
-from cdvae_pyro.models.lasting import surprises
+from cdvae_pyro.models.lasting import hints, surprises
 from cdvae_pyro.models.treatment_law import TreatmentLaw
 from cdvae_pyro.terms import CHUNK_ROWS, Batch, Encoding, Records
 from cdvae_pyro.terms import terms as t
+from cdvae_pyro.terms.inputs import MANY_COLUMNS
 
 #: Carry-over always reaches this far: an effect that passes at once must undo the outcome's lags.
 NEAR = 2
 
 
 class Summary(NamedTuple):
-    """What one side's outcomes say of carry-over, and then of the weights of the surprises."""
+    """What one side's outcomes say of carry-over and the covariates' lags, and then of the weights
+    of the covariates' surprises and the treatments'."""
 
     solution: Solution
     #: For each column of carry-over: how many rows back it is, 0 for the length of the current
@@ -44,6 +47,9 @@ class Summary(NamedTuple):
     changing: float
     #: What treatments further back than that add to the held-out log likelihood of treatments.
     habit: float
+    #: The number of the covariates' lags, and the columns of their surprises.
+    lags: int
+    probes: Tensor
 
 
 class _Chunk(NamedTuple):
@@ -65,13 +71,42 @@ def summarise(ensemble: Ensemble, records: Records) -> list[Summary]:
         _chunk(views[member].model, records.batch(units), torch.from_numpy(units))
         for member, units in ensemble.by_fold(records, CHUNK_ROWS, records.sample())
     ]
-    return [_summary(chunks, side, records) for side in range(len(ensemble.model.decoder.sides))]
+    probes, sides = _probes(chunks, records.encoding), len(ensemble.model.decoder.sides)
+    return [_summary(chunks, side, records, probes) for side in range(sides)]
 
 
-def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
+def _probes(chunks: list[_Chunk], encoding: Encoding) -> Tensor:
+    """What is new in each covariate that changes, as :func:`hints` takes it.
+
+    In a later row that is what the past does not foretell, and in a first row all of it.
+    """
+    inputs, design = encoding.inputs, (*encoding.columns.design, encoding.columns.time)
+    moving = [span for c, span in encoding.spans() if c.varies and c.name not in design]
+    own = [
+        at
+        for span in moving
+        for i in range(span.start, span.stop)
+        for at in inputs.positions(t.Covariates, column=i)
+    ]
+    past = [i for i in inputs.other_than(t.NormalScores, t.Components) if i not in own]
+    own = own if len(own) <= MANY_COLUMNS else inputs.positions(t.Components)
+    rows = torch.cat([c.batch.inputs[:, 1:][c.batch.present[:, 1:]] for c in chunks]).clamp(-8, 8)
+    products, probes = gram(rows).double(), torch.zeros(len(inputs), 2, 2, len(own))
+    later = torch.eye(len(inputs)).double()[:, own]
+    probes[:, 1, 1] = later
+    later[past] = -torch.linalg.solve(
+        products[past][:, past] + torch.eye(len(past)), products[past][:, own]
+    )
+    probes[:, 0, 0] = later / ((rows @ later.float()).square().mean(0).nan_to_num() + 0.01).sqrt()
+    return probes.flatten(2)
+
+
+def _summary(chunks: list[_Chunk], side: int, records: Records, probes: Tensor) -> Summary:
     kind, lengths = records.encoding.treatment, records.panel.lengths
     reach, mains = max((lengths**2).sum() / lengths.sum() / 2, NEAR + 1), len(kind.mains)
     ages = {i: age for i, age in _ages(records.encoding).items() if age < reach}
+
+    lags = records.encoding.inputs.positions(t.ComponentLags)
 
     def rows(memory: Tensor | None) -> Rows:
         found = []
@@ -80,9 +115,10 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
             ever = (code + 1).where(code != 0, 0).cumsum(1) / 2
             course = ever - ever.where(code < 0, 0).cummax(1).values
             carried = torch.cat([batch.read(tuple(ages)), course / reach, ever / reach], -1)
-            judged = [_products(contrasts, carried)]
+            judged = [_products(contrasts, carried), batch.read(lags).clamp(-8, 8)]
             if memory is not None:
                 told = surprises(law, batch, memory, "now")[0]
+                judged.append(hints(batch, probes, memory[0], "now"))
                 judged.append((contrasts[..., None] * told).flatten(-2))
             (weight, columns, outcome), first = sides[side], batch.first[..., None]
             fixed, kept = torch.cat([columns, *judged, outcome[..., None]], -1), weight > 0
@@ -103,13 +139,14 @@ def _summary(chunks: list[_Chunk], side: int, records: Records) -> Summary:
     # A treatment whose log odds follow a trait one for one adds a quarter to its precision.
     memory = (1 / (information * pilot.square().sum(1) + 1 / 4))[:traits].float()
     every = torch.tensor([*ages.values(), *[0] * mains, *[-1] * mains]).repeat(traits)
-    found = solve(rows(memory), len(every) + 3 * traits * mains, pilot.lerp(start, 0.2))
+    judged = len(every) + len(lags) + probes.shape[-1] + 3 * traits * mains
+    found = solve(rows(memory), judged, pilot.lerp(start, 0.2))
     steps = (surprises(law, batch, memory, "now")[0] for _, batch, law, *_ in chunks)
     sizes = torch.stack([x.diff(dim=1, prepend=0 * x[:, :1]).square().sum((0, 1)) for x in steps])
     spread = (found.root.square().sum(1)[:traits] * found.noise).sqrt()
     noise = float(found.noise / information[0]) ** 0.5
     design = sizes.sum(0).double(), _changing(chunks), sum(chunk.habit for chunk in chunks)
-    return Summary(found, every, memory, spread, noise, *design)
+    return Summary(found, every, memory, spread, noise, *design, len(lags), probes)
 
 
 def _changing(chunks: list[_Chunk]) -> float:
@@ -140,7 +177,7 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
     expected = (bare_law := model.propensity(bare)).basis_mean[0, ..., :mains]
     shared = [
         *_bends(batch, sorted(lag + inputs.positions(t.Zeros, column=0))),
-        batch.read(inputs.other_than(*record)).clamp(-8, 8),
+        batch.read(inputs.other_than(*record, t.ComponentLags)).clamp(-8, 8),
         (batch.inputs[..., lag, None] - torch.tensor([-1.0, 0, 1])).abs().flatten(-2),
         one_hot(batch.period, model.encoding.calendar.periods + 1),
         centred,

@@ -18,7 +18,8 @@ from cdvae_pyro.terms.outcome import OutcomeScale
 
 #: What all units share, by name: the values of a decoder's sites and, for posterior draws, the
 #: ``"layer"`` of :class:`Designs` and the weights of the ``"transition"``. Under lasting
-#: confounding it may also hold the ``"traits"`` that treatments imply, and the ``"doubt"`` of them.
+#: confounding it may also hold the ``"traits"`` that treatments imply, the ``"doubt"`` of them,
+#: and the units' ``"standing"``, which their covariates follow.
 Theta = dict[str, Tensor]
 
 

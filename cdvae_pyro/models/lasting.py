@@ -3,7 +3,7 @@
 If a trait drives treatment, a row that is treated against the odds raises the trait's expectation,
 and by less the more earlier rows have revealed. This is the joint model, in which the treatment
 loads on u, taken one row at a time: p(w_t | past) p(u | past, w_t) in place of
-p(u | past) p(w_t | past, u).
+p(u | past) p(w_t | past, u). A covariate that goes with a trait brings news in the same way.
 """
 
 from dataclasses import dataclass, replace
@@ -41,6 +41,30 @@ def surprises(law: TreatmentLaw, batch: Batch, memory: Tensor, heard: Heard) -> 
     return torch.cat([sums, errors * ((seen == 0) & (heard == "now"))], -1)
 
 
+def hints(batch: Batch, probes: Tensor, memory: Tensor, heard: Heard) -> Tensor:
+    """Sums of the covariates' surprises, ``(unit, time, column)``, which fade as treatments' do.
+
+    The ``(input, 2, column)`` probes give those of a later row, and those of a first one.
+    """
+    later, first = (
+        batch.inputs.clamp(-8, 8) @ probe.to(batch.inputs) for probe in probes.unbind(1)
+    )
+    position = torch.arange(batch.shape[1], device=later.device)[:, None]
+    steps = (later / (1 + position / memory)).where(position > 0, first) * batch.present[..., None]
+    return steps.sum(1, keepdim=True).expand_as(steps) if heard == "all" else steps.cumsum(1)
+
+
+def trait_loadings(decoded: Decoded, kind: Treatment) -> Tensor:
+    """How u moves the level and each response, ``(member, unit, time, trait, latent)``."""
+    centre = torch.tensor(kind.centre)
+    points = [
+        centre,
+        *(centre.index_add(0, torch.tensor(g), torch.ones(len(g))) for g in kind.groups),
+    ]
+    level, *others = (decoded.arm_at(point).linearised().loadings for point in points)
+    return torch.stack([level, *(other - level for other in others)], -2)
+
+
 @dataclass(frozen=True)
 class Lasting:
     """How far those surprises move a unit's traits: its level, and its response to each treatment.
@@ -51,13 +75,17 @@ class Lasting:
     memory: Tensor  # (side, trait)
     #: The posterior mean, and then a root of the covariance.
     weights: Tensor  # (side, trait, 3 * main, 1 + direction)
+    #: What each side's level hears of the covariates, as :func:`hints` takes it.
+    probes: Tensor  # (side, input, 2, 1)
 
     def traits(self, law: TreatmentLaw, batch: Batch, heard: Heard) -> Tensor:
-        """What treatments add to them, ``(member, unit, time, side, trait, 1 + direction)``."""
+        """What that news adds to them, ``(member, unit, time, side, trait, 1 + direction)``."""
         sides = [
             torch.einsum("...jc,jcd->...jd", x := surprises(law, batch, memory, heard), own.to(x))
             for memory, own in zip(self.memory, self.weights, strict=True)
         ]
+        for side, probes, memory in zip(sides, self.probes, self.memory, strict=True):
+            side[..., 0, :1] += hints(batch, probes, memory[0], heard)
         return torch.stack(sides, -3)
 
 

@@ -40,12 +40,15 @@ def design(terms: tuple[Product, ...], values: list[Tensor]) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*products))
 
 
-def sources(row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...]) -> list[Tensor]:
+def sources(
+    row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...], traits: Tensor | None
+) -> list[Tensor]:
     """What the next covariates may follow from.
 
-    These are a row's inputs, its centred treatment's basis, its outcome's surprise, whether that
-    outcome was a hurdle's zero, the outcome itself, and the signal of each covariate that moves.
-    A design's columns also follow the next row's other covariates, whose signals then come last.
+    These are a row's inputs, its centred treatment's basis, its unit's ``(..., trait)`` traits,
+    its outcome's surprise, whether that outcome was a hurdle's zero, the outcome itself, and the
+    signal of each covariate that moves. A design's columns also follow the next row's other
+    covariates, whose signals then come last.
     """
     kind, outcome = encoding.treatment, encoding.outcome
     contrast = (kind.basis(row.treatment) - torch.tensor(kind.centre)) * row.assigned[..., None]
@@ -54,7 +57,9 @@ def sources(row: Batch, encoding: Encoding, motions: tuple[Motion | None, ...]) 
     error = ((signal - row.anchor) / outcome.spread).where(row.observed, 0)
     zero, surprise = error.isneginf().float(), error.nan_to_num(neginf=0)
     level = (row.anchor + outcome.spread * surprise) / outcome.first_spread
-    found = [*row.inputs.unbind(-1), *contrast.unbind(-1), surprise, zero, level]
+    traits = level.new_zeros(1 + len(kind.groups)) if traits is None else traits
+    lasting = traits.expand(*level.shape, -1).unbind(-1)
+    found = [*row.inputs.unbind(-1), *contrast.unbind(-1), *lasting, surprise, zero, level]
     for (covariate, span), motion in zip(encoding.spans(), motions, strict=False):
         if motion is not None:
             found += motion.signal(covariate, row.covariates[..., span]).unbind(-1)
@@ -167,7 +172,8 @@ class NextCovariates(TorchDistribution):
         if not law.regressions:
             return before.covariates.expand(*uniform.shape[:-1], -1).clone()
         noise = law.noise(torch.special.ndtri(uniform[..., : law.normals]))
-        outputs = self._outputs(values := sources(before, self.encoding, law.motions), noise)
+        values = sources(before, self.encoding, law.motions, self.theta.get("standing"))
+        outputs = self._outputs(values, noise)
         chances = iter(uniform[..., law.normals :].unbind(-1))
         for covariate, span, motion in law.moving(self.encoding):
             own = [next(outputs) for _ in range(covariate.width + (motion.link == "hurdle"))]

@@ -16,6 +16,7 @@ from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.models.assignment import as_recorded
 from cdvae_pyro.models.cdvae import Row, plates
 from cdvae_pyro.models.decoder import Decoded, Outcome, Theta
+from cdvae_pyro.models.lasting import trait_loadings
 from cdvae_pyro.queries.disagreement import Disagreement
 from cdvae_pyro.queries.handlers import Redraw, afresh, period_by_period, where_blank
 from cdvae_pyro.seeding import isolated
@@ -73,6 +74,17 @@ class Drawn:
         """The recorded treatments, with the propensity's draws for the blank ones."""
         whole = bool((self.batch.assigned == self.batch.present).all())
         return self.batch.treatment if whole else self.run(fill=True).batch.treatment
+
+    @cached_property
+    def standing(self) -> Tensor:
+        """The traits in the last rows, ``(draw, unit, 1, trait)``, like :class:`Standing`."""
+        encoding, last = self.member.model.encoding, self.batch.present.sum(1) - 1
+        loadings, units = trait_loadings(self.decoded, encoding.treatment), torch.arange(len(last))
+        latent = self.latent[:, units, last.clamp(max=self.latent.shape[2] - 1)]
+        traits = torch.einsum("ujk,duk->duj", loadings[0, units, last], latent)[:, :, None]
+        if "traits" in self.theta:
+            traits = traits + self.theta["traits"][..., 0, :, 0]
+        return traits / encoding.outcome.spread
 
     def doing(self, setting: Setting) -> Messenger:
         """The intervention that gives each row this setting of its treatments."""

@@ -145,6 +145,7 @@ class Rollout:
             theta = drawn.theta | model.transition.draw_weights(draws)
         if "traits" in theta:
             theta["traits"] = torch.cat([theta["traits"]] * copies, 1)
+            theta["standing"] = torch.cat([drawn.standing] * copies, 1)
         for step, clock in enumerate(self._times[1][units].T):
             recorded = today and not step
             history, now = self._next(history, row.batch, units, step, clock, recorded)

@@ -97,11 +97,11 @@ def _transition(old: Tree, encoding: Tree) -> Tree:
     """One linear regression of all covariates, on the same terms."""
     features, size = encoding["features"], len(encoding["features"]["names"])
     lines = [
-        [[i]] for i in [*_where(features, *set(features["families"]) - {"position"}), size + 1]
+        [[i]] for i in [*_where(features, *set(features["families"]) - {"position"}), size + 3]
     ]
     products = [[[size], [i]] for i in _where(features, "constant", "covariates")]
     regression = {
-        "signals": [size + 4 + i for i in range(len(old["columns"]))],
+        "signals": [size + 6 + i for i in range(len(old["columns"]))],
         "anchored": True,
         "terms": lines + products,
         "weights": old["weights"],
