@@ -27,7 +27,10 @@ benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.tumour
 	$(BIN)/python -m benchmarks.lasting removal
 	$(BIN)/python -m benchmarks.lasting cost
-	$(BIN)/python -m benchmarks.trials
+	$(BIN)/python -m benchmarks.designs prompts
+	$(BIN)/python -m benchmarks.designs strategies
+	$(BIN)/python -m benchmarks.designs gformula
+	$(BIN)/python -m benchmarks.designs clusters
 
 benchmark-quick: $(VENV)/.has-benchmark
 	$(BIN)/python -m benchmarks.table --quick

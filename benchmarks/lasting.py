@@ -4,16 +4,14 @@
 sets the default beside ``confounding="none"``.
 """
 
-import argparse
 import time
 from functools import cache
 
 import pandas as pd
 import statsmodels.api as sm
-import torch
 
 import cdvae_pyro as cp
-from benchmarks.cache import Cell
+from benchmarks.studies import run
 from benchmarks.worlds import WORLDS, World, lasting
 
 
@@ -73,22 +71,5 @@ PLAIN = "ignorable mixed_linear confounded tangled wagepan_varied"
 STUDIES = {"removal": (removal, VARIANTS.split(), 50), "cost": (cost, PLAIN.split(), 5)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--worlds", nargs="+")
-    parser.add_argument("--runs", type=int)
-    given, found = parser.parse_args(), {}
-    study, names, runs = STUDIES[given.study]
-    torch.set_num_threads(1)
-    for seed in range(given.runs or runs):
-        for name in given.worlds or names:
-            if not (cell := Cell(given.study, name, seed)).path.exists():
-                cell.write(study(name, seed))
-            found[name, seed] = cell.read()
-    table = pd.DataFrame(found).T.drop(columns=list(vars(cell))).astype(float)
-    print(table.groupby(level=0, sort=False).mean().round(3).to_string())
-
-
 if __name__ == "__main__":
-    main()
+    run(STUDIES, __doc__)

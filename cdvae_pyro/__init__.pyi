@@ -14,7 +14,7 @@ from .likelihoods.base import Likelihood
 from .models.heads import Heads, MLPHeads
 from .models.latent import Drifting
 from .models.priors import GaussianMixture, Prior, Priors
-from .panel.kinds import Arms, Dose
+from .panel.kinds import Arms, Dose, Event
 from .panel.panel import Panel
 from .queries.diagnosis.findings import Diagnosis
 from .queries.draws import Draws
@@ -24,9 +24,10 @@ from .terms.contrasts import Shift
 __version__: str
 __all__ = [
     "CDVAE", "Arms", "CdvaeError", "Constant", "ContextAware", "Cyclical", "Diagnosis",
-    "DivergenceError", "Dose", "Draws", "Drifting", "Encoder", "Fit", "GaussianMixture", "Heads",
-    "InversePropensity", "Likelihood", "LimitError", "MLPHeads", "MixedEffects", "Monotone",
-    "Overlap", "Panel", "PanelError", "Prior", "Priors", "RecurrentEncoder", "Sensitivity",
-    "SettingError", "Shift", "StorageError", "Unweighted", "WeightedTraceELBO", "Weighting",
-    "baselines", "compare", "likelihoods", "load", "metrics", "plots", "read_panel", "simulate",
+    "DivergenceError", "Dose", "Draws", "Drifting", "Encoder", "Event", "Fit", "GaussianMixture",
+    "Heads", "InversePropensity", "Likelihood", "LimitError", "MLPHeads", "MixedEffects",
+    "Monotone", "Overlap", "Panel", "PanelError", "Prior", "Priors", "RecurrentEncoder",
+    "Sensitivity", "SettingError", "Shift", "StorageError", "Unweighted", "WeightedTraceELBO",
+    "Weighting", "baselines", "compare", "likelihoods", "load", "metrics", "plots", "read_panel",
+    "simulate",
 ]  # fmt: skip

@@ -7,6 +7,8 @@ from cdvae_pyro.errors import LimitError, SettingError
 
 #: The most draws of one result, and the most values (rows × draws) held in memory at once.
 MOST_DRAWS, MOST_VALUES = 20_000, 200_000_000
+#: The most steps of a plan.
+MOST_STEPS = 1000
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

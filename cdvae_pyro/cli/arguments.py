@@ -91,6 +91,13 @@ def _fit(command: argparse.ArgumentParser) -> None:
         help="the known chance of treatment, as a number or a column; for arms, each ARM=VALUE",
     )
     columns.add_argument("--available", metavar="COLUMN", help="1 where treatment was possible")
+    columns.add_argument("--cluster", metavar="COLUMN", help="units that share treatment or shocks")
+    columns.add_argument("--ends", metavar="COLUMN", help="1 where an event ends the record")
+    columns.add_argument(
+        "--event",
+        action=argparse.BooleanOptionalAction,
+        help="whether the outcome is itself such an event; default: if every 1 ends its record",
+    )
     _reading(command)
 
     model = command.add_argument_group("model")
@@ -126,7 +133,7 @@ def _fit(command: argparse.ArgumentParser) -> None:
         type=_path,
         required=True,
         metavar="DIR",
-        help="the folder for effects.csv, fit.safetensors and report.html",
+        help="the folder for effects.csv, fit.safetensors, report.html and any strategies.csv",
     )
 
 
@@ -173,6 +180,15 @@ def _drawing(command: argparse.ArgumentParser) -> None:
     }.items():
         group.add_argument(f"--{option}", action="append", metavar="VALUE", help=holds)
     group.add_argument("--draws", type=int, default=400, metavar="N", help="default: 400")
+    group = command.add_argument_group("whole strategies, from each unit's entry")
+    for option, holds in {
+        "plan": "a value as for --set, or one for each step, as in 1,1,0",
+        "plan-versus": "the plan that it is against",
+    }.items():
+        group.add_argument(f"--{option}", action="append", metavar="STEPS", help=holds)
+    group.add_argument(
+        "--horizon", type=int, metavar="N", help="steps; default: the longest record"
+    )
 
 
 def _table_out(command: argparse.ArgumentParser, default: str) -> None:

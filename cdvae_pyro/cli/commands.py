@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cdvae_pyro as cp
-from cdvae_pyro.arguments import MOST_DRAWS, check_whole
+from cdvae_pyro.arguments import MOST_DRAWS, MOST_STEPS, check_whole
 from cdvae_pyro.cli import messages, treatments
 from cdvae_pyro.cli.outputs import check_free, unused, with_folder
 
 if TYPE_CHECKING:
+    from cdvae_pyro.report import Report
     from cdvae_pyro.terms.contrasts import Contrast
 
-_ROLES = ("unit", "time", "outcome", "covariates", "exposure", "treated", "available")
+_ROLES = (
+    "unit", "time", "outcome", "covariates", "exposure", "treated", "available", "cluster", "ends",
+    "event",
+)  # fmt: skip
 
 
 def demo(options: Namespace) -> None:
@@ -30,15 +34,15 @@ def demo(options: Namespace) -> None:
 
 
 def fit(options: Namespace) -> None:
-    """Fit a file, and write the fit, the effects and the report, in that order."""
-    outputs = [options.out / name for name in ("fit.safetensors", "effects.csv", "report.html")]
-    saved, table, page = outputs
+    """Fit a file, and write the fit, the effects, any strategies and the report, in that order."""
+    names = "fit.safetensors", "effects.csv", "strategies.csv", "report.html"
+    saved, table, steps, page = outputs = [options.out / name for name in names]
     checkpoints = [options.checkpoint] if options.checkpoint else []
     check_free(outputs, [options.file, *checkpoints], overwrite=options.overwrite)
     check_free(checkpoints, [options.file], overwrite=True)
     if options.model == "mixed" and options.latent != "static":
         raise cp.SettingError("--latent drifting needs --model cdvae.")
-    check_whole("--draws", options.draws, 1, MOST_DRAWS)
+    _check_counts(options)
     roles = {role: getattr(options, role) for role in _ROLES}
     roles["treatment"] = kinds = treatments.kinds(options.treatments)
     panel = _read(options, roles | {"probability": treatments.chances(options.probability, kinds)})
@@ -54,8 +58,8 @@ def fit(options: Namespace) -> None:
     fitted.save(with_folder(saved), overwrite=options.overwrite)
     if options.overwrite:
         # Should a later step fail, the earlier fit's results must not pass for this one's.
-        table.unlink(missing_ok=True)
-        page.unlink(missing_ok=True)
+        for earlier in (table, steps, page):
+            earlier.unlink(missing_ok=True)
     print(messages.as_options(repr(fitted)), f"Wrote {saved}", sep="\n")
     if fitted.run.stopped == "interrupted":
         raise KeyboardInterrupt(f"The best fit so far is in {saved}; cdvae-pyro effects reads it.")
@@ -63,18 +67,24 @@ def fit(options: Namespace) -> None:
     _write_effects(fitted, panel, asked, table, options)
     for contrast in asked:
         print(_average(fitted, panel, contrast, named=treatments.need_names(panel, options)))
-    _write_report(fitted, panel, page, options)
+    report = _report(fitted, panel, options)
+    if report.plans or report.horizon or panel.fixed or panel.columns.event:
+        _write_strategies(report, steps)
+    _write_report(report, page, options)
 
 
 def effects(options: Namespace) -> None:
-    """Write the effects of a saved fit for the rows of a file."""
+    """Write the effects of a saved fit for the rows of a file, or those of whole strategies."""
     check_free([options.out], [options.fit, options.file], overwrite=options.overwrite)
-    check_whole("--draws", options.draws, 1, MOST_DRAWS)
+    _check_counts(options)
     fitted = cp.load(options.fit)
     panel = _read(options, asdict(fitted.encoding.columns))
     print(messages.as_options(repr(fitted)))
-    asked = treatments.contrasts(fitted.encoding.treatment, options)
-    _write_effects(fitted, panel, asked, options.out, options)
+    if options.plan or options.plan_versus or options.horizon:
+        _write_strategies(_report(fitted, panel, options), options.out)
+    else:
+        asked = treatments.contrasts(fitted.encoding.treatment, options)
+        _write_effects(fitted, panel, asked, options.out, options)
 
 
 def simulate(options: Namespace) -> None:
@@ -99,6 +109,12 @@ def simulate(options: Namespace) -> None:
         f"  --unit unit --time time {treatments.as_options(columns.kinds)} --outcome "
         f"{columns.outcome} --covariates {','.join(columns.covariates)}{family}"
     )
+
+
+def _check_counts(options: Namespace) -> None:
+    check_whole("--draws", options.draws, 1, MOST_DRAWS)
+    if options.horizon is not None:
+        check_whole("--horizon", options.horizon, 1, MOST_STEPS)
 
 
 def _read(options: Namespace, roles: dict[str, Any]) -> cp.Panel:
@@ -136,19 +152,37 @@ def _average(fitted: cp.Fit, panel: cp.Panel, contrast: Contrast, *, named: bool
     return f"Average effect{of}: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})"
 
 
-def _write_report(fitted: cp.Fit, panel: cp.Panel, path: Path, options: Namespace) -> None:
+def _report(fitted: cp.Fit, panel: cp.Panel, options: Namespace) -> Report:
     from cdvae_pyro.report import Report
 
+    kind = fitted.encoding.treatment
+    asked = treatments.sides(kind, options) | {"plans": treatments.plans(kind, options)}
+    return Report(fitted, panel, options.file.name, options.seed, horizon=options.horizon, **asked)
+
+
+def _write_strategies(report: Report, path: Path) -> None:
+    import pandas as pd
+
+    from cdvae_pyro.data.writing import write_table
+
+    tables = {" against ".join(names): table for names, table in report.strategies.items()}
+    write_table(pd.concat(tables, names=["contrast"]).reset_index(), with_folder(path))
+    print(f"Wrote {path}, from {report.sample.n_units:,} units")
+    for name, table in tables.items():
+        estimate, lower, upper = table.iloc[-1][["estimate", "lower", "upper"]]
+        what = f"{'Risk difference' if table.attrs['risk'] else 'Effect'} at step {len(table)}"
+        print(f"{what}, {name}: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})")
+
+
+def _write_report(report: Report, path: Path, options: Namespace) -> None:
     try:
-        asked = treatments.sides(fitted.encoding.treatment, options)
-        report = Report(fitted, panel, options.file.name, options.seed, **asked)
         report.write(path, overwrite=options.overwrite)
     except Exception as error:
         raise cp.StorageError(
             f"The fit and the effects are written, but the report is not. {messages.explain(error)}"
         ) from error
     # The report checks more rows than the fit did, and may find more.
-    printed = {finding.name for finding in fitted.run.serious}
+    printed = {finding.name for finding in report.fit.run.serious}
     for finding in report.serious:
         if finding.name not in printed:
             print(messages.as_options(str(finding)))

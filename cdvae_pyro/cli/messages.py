@@ -6,13 +6,19 @@ from typing import Any
 
 from cdvae_pyro.errors import CdvaeError
 
-_KEYWORDS = "treated|exposure|probability|available|sheet|decimal|encoding|likelihood|device"
+_KEYWORDS = (
+    "treated|exposure|probability|available|cluster|ends|horizon|"
+    "sheet|decimal|encoding|likelihood|device"
+)
 #: The library's advice names keywords, and the command's must name options.
 _REWORDINGS: tuple[tuple[str, Any], ...] = (
     (r"dayfirst=True or False( to read_panel[^,]*)?", "--dayfirst or --no-dayfirst"),
     (r"treatment=(Arms|Dose)\((.+?)\)(?= if)", lambda found: f"--{found[1].lower()} {found[2]}"),
     (r"write Dose\(column\)", "write --dose COLUMN"),
     (r"Arms\(column, reference=...\)", "--arms COLUMN=REFERENCE"),
+    (r"(Panel )?event=False", "--no-event"),
+    (r"give average_effect a plan= and a versus=", "see strategies.csv"),
+    (r"(?<!\S)plan=", "--plan"),
     (r"cp.Shift\(by=...\)", "observed+5"),
     (r"^treatment(\[.+?\])?(?= holds)", "--set"),
     (r"^versus(\[.+?\])?(?= holds)", "--versus"),

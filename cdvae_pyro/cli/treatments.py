@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import cdvae_pyro as cp
@@ -67,18 +67,34 @@ def contrasts(kind: Treatment, options: Namespace) -> list[Contrast]:
 
 def sides(kind: Treatment, options: Namespace) -> dict[str, Any]:
     """``--set`` and ``--versus`` as the library's keywords."""
-    return {"treatment": _side(kind, options.set), "versus": _side(kind, options.versus)}
+    return {
+        "treatment": _side(kind, options.set, _value),
+        "versus": _side(kind, options.versus, _value),
+    }
+
+
+def plans(kind: Treatment, options: Namespace) -> dict[str, Any] | None:
+    """``--plan`` and ``--plan-versus``, each named as it was typed."""
+    both = options.plan, options.plan_versus
+    if not any(both):
+        return None
+    if not all(both) or both[0] == both[1]:
+        raise cp.SettingError("Give --plan and --plan-versus together, with two different plans.")
+    return {f"the plan {' '.join(texts)}": _side(kind, texts, _steps) for texts in both}
 
 
 def before_fitting(panel: cp.Panel, options: Namespace) -> list[Contrast]:
     """The :func:`contrasts` that this panel's fit will have, so that a slip costs no training."""
+    from cdvae_pyro.queries.regimen import read_plans
     from cdvae_pyro.terms.treatment import Treatment, check_varies
 
     check_varies(panel)
-    return contrasts(Treatment.learn(panel), options)
+    if asked := plans(kind := Treatment.learn(panel), options):
+        read_plans(kind, panel, asked, {}, options.horizon, 1)
+    return contrasts(kind, options)
 
 
-def _side(kind: Treatment, texts: list[str] | None) -> Any:
+def _side(kind: Treatment, texts: list[str] | None, read: Callable[[str], Any]) -> Any:
     found: dict[str, Any] = {}
     for text in texts or ():
         name = next((name for name in kind.names if text.startswith(f"{name}=")), None)
@@ -88,8 +104,13 @@ def _side(kind: Treatment, texts: list[str] | None) -> Any:
             raise cp.SettingError(f"Write {text!r} as COLUMN=VALUE, with one of {kind.names}.")
         if (name or kind.names[0]) in found:
             raise cp.SettingError(f"{name or kind.names[0]!r} is set twice on one side.")
-        found[name or kind.names[0]] = _value(text[len(name) + 1 :] if name else text)
+        found[name or kind.names[0]] = read(text[len(name) + 1 :] if name else text)
     return found or None
+
+
+def _steps(text: str) -> Any:
+    values = [_value(step.strip()) for step in text.split(",")]
+    return values if len(values) > 1 else values[0]
 
 
 def _value(text: str) -> Any:

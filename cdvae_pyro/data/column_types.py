@@ -30,13 +30,23 @@ def type_columns(
     """
     columns = table.columns
     amounts = [column_of(kind) for kind in columns.kinds if not isinstance(kind, Arms)]
-    quantities = (columns.time, *amounts, columns.outcome, columns.exposure, *columns.design)
-    typed = {columns.unit: _ids(table.cells(columns.unit))}
+    quantities = (
+        columns.time,
+        *amounts,
+        columns.outcome,
+        columns.exposure,
+        *columns.design,
+        columns.ends,
+    )
+    ids = [columns.unit]
+    if columns.cluster and columns.cluster not in (*quantities, *columns.covariates):
+        ids.append(columns.cluster)
+    typed = {name: _ids(table.cells(name)) for name in ids}
     texts: dict[str, pd.Series] = {}
     marks: dict[str, set[str]] = {}
     unsettled: dict[str, Numerals] = {}
     remarks: dict[str, list[str]] = {}
-    for name in table.frame.columns.drop(columns.unit):
+    for name in table.frame.columns.drop(ids):
         cells = table.cells(name)
         text, written = _text(cells)
         remarks[name] = _blanks_note(name, text)

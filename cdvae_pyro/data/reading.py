@@ -12,7 +12,7 @@ from cdvae_pyro.data.formats import read_parquet, read_stata, read_workbook
 from cdvae_pyro.data.numerals import MARKS
 from cdvae_pyro.errors import PanelError, SettingError
 from cdvae_pyro.panel.columns import Columns
-from cdvae_pyro.panel.kinds import Kind, Label
+from cdvae_pyro.panel.kinds import Event, Kind, Label
 from cdvae_pyro.panel.panel import Panel
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -24,12 +24,15 @@ def read_panel(
     unit: str,
     time: str,
     treatment: Kind | Sequence[Kind],
-    outcome: str,
+    outcome: str | Event,
     covariates: Iterable[str] = (),
     exposure: str | None = None,
     treated: Label | None = None,
     probability: str | float | Mapping[Any, str | float] | None = None,
     available: str | None = None,
+    cluster: str | None = None,
+    ends: str | None = None,
+    event: bool | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
     decimal: str | None = None,
@@ -44,7 +47,8 @@ def read_panel(
     ----------
     path : str or path
         The file.
-    unit, time, treatment, outcome, covariates, exposure, treated, probability, available
+    unit, time, treatment, outcome, covariates, exposure, treated
+    probability, available, cluster, ends, event
         As for :class:`Panel`.
     sheet : str, optional
         The name of a workbook's sheet, if several have the columns.
@@ -61,8 +65,9 @@ def read_panel(
         If the file cannot be read or is ambiguous. The message names the line and the mend.
     """
     columns = Columns.named(
-        unit, time, treatment, outcome, covariates, exposure, treated, probability, available
-    )
+        unit, time, treatment, outcome, covariates, exposure, treated, probability, available,
+        cluster, ends, event,
+    )  # fmt: skip
     if decimal not in (None, *MARKS):
         raise SettingError(f"decimal= takes '.' or ',', not {decimal!r}.")
     if dayfirst not in (None, True, False):

@@ -17,12 +17,15 @@ from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.inference.checkpoints import Checkpoint
 from cdvae_pyro.inference.confounding import Confounding, weigh
 from cdvae_pyro.inference.covariates import learn_transition
+from cdvae_pyro.inference.ending import with_ending
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble, Parts
 from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
+from cdvae_pyro.inference.sharing import temper_propensity
 from cdvae_pyro.inference.training import Objective, Trainer
 from cdvae_pyro.likelihoods.base import Likelihood, check_family
 from cdvae_pyro.likelihoods.families import LIKELIHOODS, Normal
+from cdvae_pyro.likelihoods.links import LINKS
 from cdvae_pyro.models.architecture import (
     Architecture,
     Bumps,
@@ -174,7 +177,11 @@ class Estimator:
         for propensity in (False, True):
             ensemble.take(trainer.best, propensity=propensity)
         run, ensemble = Run(int(seed), panel.n_units, len(panel), stopped), ensemble.cpu().eval()
-        if self.confounding != "none" and self.solvable:
+        if records.shared_treatment > 1:
+            temper_propensity(ensemble, records)
+        if self.confounding != "none" and records.encoding.columns.event:
+            run = replace(run, separable=0.0)  # All but a unit's last outcome are the same.
+        elif self.confounding != "none" and self.solvable:
             ensemble.model.lasting, chance, separable = weigh(ensemble, records, self.confounding)
             blueprint = replace(blueprint, lasting=ensemble.model.lasting)
             assumed = self.confounding == "lasting"
@@ -182,9 +189,10 @@ class Estimator:
         roots = fit_last_layer(ensemble.to(place), records, ranks).cpu()
         with seeded(seed):
             blueprint = replace(blueprint, parts=self._finish(ensemble.cpu(), records))
-        guide = None if blueprint.lasting is None else ensemble.view(slice(1)).guide
-        ensemble.model.transition = transition = learn_transition(records, guide)
-        blueprint = replace(blueprint, transition=transition)
+        guide, ends = ensemble.view(slice(1)).guide, panel.columns.ends is not None
+        transition = learn_transition(records, guide if blueprint.lasting or ends else None)
+        ensemble.model.transition = with_ending(transition, records, guide) if ends else transition
+        blueprint = replace(blueprint, transition=ensemble.model.transition)
         support = CommonSupport.learn(records, ensemble.model.propensity)
         roots = agree(Posterior(blueprint, ensemble, roots, support, None), records, self.LEASH)
         fit = Fit(self, blueprint, ensemble, roots, support, trainer.history(), run)
@@ -227,6 +235,8 @@ class Estimator:
             self = replace(self, confounding="none")
         if self.likelihood == "auto":
             self = replace(self, likelihood=suited_family(panel))
+        if panel.columns.event:
+            _check_event(panel, self)
         if self.family().refuses_spikes:
             refuse_spikes(panel)
         return self, Records.learn(panel, self.family().link, self.lags())
@@ -247,13 +257,25 @@ class Estimator:
         return Blueprint(encoding, architecture, Transition.still(encoding), self.parts())
 
 
+def _check_event(panel: Panel, settings: Estimator) -> None:
+    event = f"The outcome {panel.columns.outcome!r} is an event that ends its record"
+    if settings.family().link is not LINKS["binary"]:
+        raise SettingError(
+            f'{event}, which needs likelihood="bernoulli". If it is not, pass Panel event=False.'
+        )
+    if settings.confounding == "lasting":
+        raise SettingError(f'{event}, so no later row can show confounding="lasting".')
+
+
 def _check_folds(panel: Panel, ensemble: Ensemble) -> None:
     usable = np.unique(panel.unit_of_row[panel.complete])
     folds = set(ensemble.folds(panel)[usable].tolist())
     if len(folds) < 2 or not folds & set(range(ensemble.model.members)):
         raise PanelError(
-            f"Column {panel.columns.unit!r} has too few units with a treatment and an outcome "
-            f"({len(usable)}): each member must train on some and be checked on others."
+            f"Column {panel.columns.cluster or panel.columns.unit!r} has too few "
+            f"{'clusters' if panel.columns.cluster else 'units'} with a treatment and an outcome "
+            f"({len(set(panel.clusters[usable]))}): each member must train on some and be checked "
+            "on others."
         )
 
 

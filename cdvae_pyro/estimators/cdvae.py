@@ -131,6 +131,8 @@ class CDVAE(Estimator):
         # Sizes that stay within the noise's own range need no powers, which only add error there.
         sizes = [i for i in inputs.positions(Sizes, column=0) if 3 * inputs.scale[i] > NOISE_RANGE]
         alone = [k for k, term in enumerate(encoding.treatment.terms) if len(term) == 1]
+        # An arm that is fixed acts on a hazard in every row alike, so all of them should tell.
+        centred = exact and not (encoding.fixed and encoding.columns.event)
         return Network(
             self.latent_dim,
             hidden,
@@ -140,7 +142,7 @@ class CDVAE(Estimator):
             NOISE_RANGE,
             stretching=tuple(sizes),
             steady=(0, *inputs.positions(OutcomeLags, column=0)) if exact else (0,),
-            following=tuple(alone) if exact else (),
+            following=tuple(alone) if centred else (),
             effect_bound=EFFECT_BOUND,
             # An encoder learns a unit's response only if the decoder already makes much of it.
             effect_start=0.1 if exact else 3.5,
@@ -151,7 +153,12 @@ class CDVAE(Estimator):
         if not self.solvable:
             return parts
         free = self.prior == "auto" and self.latent_dim and not parts.latent.drifts
-        if free and adopt_mixture(ensemble, records, mixture):
+        # One event says too little of a unit's u to show the shape of its prior.
+        if (
+            free
+            and not records.encoding.columns.event
+            and adopt_mixture(ensemble, records, mixture)
+        ):
             parts = replace(parts, prior=mixture)
         confirm(ensemble, records)
         return parts

@@ -126,7 +126,7 @@ def _adding(panel: Panel) -> np.ndarray:
 
     level, adding = fitted(w / size[:, None])
     gains = (fitted(w * level[:, None])[1] - adding) / max(adding.mean(), 1e-300)
-    return np.bincount(panel.unit_of_row[rows], gains)
+    return np.bincount(panel.clusters[panel.unit_of_row[rows]], gains)
 
 
 def _best_on_log_scale(panel: Panel) -> tuple[float, str]:

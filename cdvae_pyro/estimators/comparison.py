@@ -27,14 +27,14 @@ def compare(fits: Mapping[str, Fit], panel: Any) -> pd.DataFrame:
     -------
     pandas.DataFrame
         Best first: ``elpd`` and its ``se``; ``difference`` from the best (0 or less) and
-        ``difference_se``; and the ``rows`` scored. Standard errors are clustered by unit.
+        ``difference_se``; and the ``rows`` scored. Standard errors are by unit or cluster.
     """
     _check_comparable(fits)
     totals, rows = {}, 0
     for name, fit in fits.items():
         read = fit.panel(panel)
         densities = fit.log_density(read).to_numpy()[read.order]
-        totals[name] = np.add.reduceat(np.nan_to_num(densities, nan=0.0), read.starts[:-1])
+        totals[name] = np.bincount(read.clusters[read.unit_of_row], np.nan_to_num(densities))
         rows = int(np.count_nonzero(~np.isnan(densities)))
     if rows == 0:
         raise PanelError(
@@ -75,6 +75,9 @@ def _check_comparable(fits: Mapping[str, Fit]) -> None:
     outcomes = {name: fit.encoding.columns.outcome for name, fit in fits.items()}
     if len(set(outcomes.values())) > 1:
         raise SettingError(f"The fits model different outcomes: {outcomes}.")
+    clusters = {name: fit.encoding.columns.cluster for name, fit in fits.items()}
+    if len(set(clusters.values())) > 1:
+        raise SettingError(f"Fits share held-out folds only with the same clusters: {clusters}.")
     members = {name: fit.model.members for name, fit in fits.items()}
     if len(set(members.values())) > 1 or 1 in members.values():
         raise SettingError(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cdvae_pyro.arguments import check_choice, check_draws, check_prob, check_seed, check_size
 from cdvae_pyro.atomic import destination
-from cdvae_pyro.errors import StorageError
+from cdvae_pyro.errors import SettingError, StorageError
 from cdvae_pyro.estimators.omission import sensitivity
 from cdvae_pyro.estimators.parts import described
 from cdvae_pyro.guides.amortised import AmortisedGuide, Given
@@ -30,11 +30,13 @@ from cdvae_pyro.queries.diagnosis.findings import Diagnosis, Run
 from cdvae_pyro.queries.drawn import Drawn, Values
 from cdvae_pyro.queries.draws import Chunks, Draws, in_input_order, row_labels
 from cdvae_pyro.queries.latents import Latents
+from cdvae_pyro.queries.plans import expectation, forecast
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan
 from cdvae_pyro.queries.rollouts import Rollout
 from cdvae_pyro.queries.scores import Scale, Target
 from cdvae_pyro.queries.sensitivity import Sensitivity
+from cdvae_pyro.queries.strategies.table import Strategies
 from cdvae_pyro.queries.support import CommonSupport
 from cdvae_pyro.queries.trajectories import trajectories
 from cdvae_pyro.storage import schema
@@ -146,8 +148,9 @@ class Fit:
         contrast, column = read_contrast(kind, treatment, versus), kind.columns[0]
         usual = column.bare and [side.add.tolist() for side in contrast.sides] == [[1], [0]]
         cause = column.name if usual and contrast.sides[1].fixed else contrast
+        hazard = "the hazard of " * bool(self.encoding.columns.event)
         name, effect = (
-            f"effect of {cause} on {self.encoding.columns.outcome}",
+            f"effect of {cause} on {hazard}{self.encoding.columns.outcome}",
             partial(Drawn.effect, sides=contrast.sides),
         )
         return self._by_row(name, self.records(panel), given, draws, seed, effect, contrast.sides)
@@ -207,8 +210,13 @@ class Fit:
         treatment: Any = None,
         versus: Any = None,
         scale: Scale = "difference",
+        plan: Plan | None = None,
+        horizon: int | None = None,
+        outcome: str | None = None,
     ) -> pd.DataFrame:
         """The doubly robust, cross-fitted mean effect over supported rows that are complete.
+
+        With ``plan``, it is that of a whole strategy from each unit's entry, at each step.
 
         Parameters
         ----------
@@ -223,16 +231,31 @@ class Fit:
         scale : {"difference", "ratio"}
             How the two sides' mean outcomes are compared. A ratio, of risks or rates for instance,
             has its interval from the log scale.
+        plan, horizon, outcome : optional
+            As for :meth:`plan_effect`, and ``versus`` is then a plan too. The horizon is by default
+            the longest record, and ``by`` goes by each unit's value at entry.
 
         Returns
         -------
         pandas.DataFrame
-            ``estimate, se, lower, upper, rows``, with standard errors clustered by unit.
+            ``estimate, se, lower, upper, rows``, with standard errors by unit or cluster.
             ``attrs["unsupported"]`` counts the rows left out, and ``attrs["reasons"]`` says for
             each group without an estimate why. ``attrs["confounding"]`` names the estimator, and
             ``attrs["adjustment"]`` says for each row how far lasting confounding has moved it.
+            Strategies add the means, or risks, under ``plan`` and ``versus`` with their errors; how
+            many ``followers`` the weights are worth; the share that is ``supported``; and the share
+            of the answer that is left to the ``model``. ``attrs["about"]`` says whom it is about.
         """
         check_prob(prob)
+        if any(x is not None for x in (plan, horizon, outcome)):
+            if plan is None or versus is None or treatment is not None or target != "all":
+                raise SettingError(
+                    "A strategy takes plan= and versus=, as in plan=[1] * 8, versus=[0] * 8, and "
+                    "neither treatment= nor target=."
+                )
+            plans = {"plan": plan, "versus": versus}
+            found = Strategies(self.posterior, self.records(panel), plans, horizon, outcome)
+            return found.contrast(by, prob, scale)
         kind = self.encoding.treatment
         if kind.event_shape or kind.doses:
             contrasts = [read_contrast(kind, treatment, versus)]
@@ -248,6 +271,27 @@ class Fit:
             more = "; attrs['reasons'] has the rest" * (len(reasons) > 3)
             warnings.warn(f"No average effect: {'; '.join(reasons[:3])}{more}.", stacklevel=3)
         return table
+
+    def natural_course(
+        self,
+        panel: Any,
+        horizon: int | None = None,
+        *,
+        outcome: str | None = None,
+        prob: float = 0.9,
+    ) -> pd.DataFrame:
+        """Whether the model, left to itself from each unit's entry, does what really happened.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By step: the mean outcome, or risk, that the ``model`` simulates and the one that is
+            ``observed``, weighted for dropout; and ``estimate, se, lower, upper`` of their gap.
+        """
+        check_prob(prob)
+        plans = {"plan": OBSERVED}
+        found = Strategies(self.posterior, self.records(panel), plans, horizon, outcome)
+        return found.natural_course(prob)
 
     def sensitivity(
         self,
@@ -311,10 +355,12 @@ class Fit:
         known: Mapping[str, Any] | None = None,
         draws: int = 400,
         seed: int = 0,
+        outcome: str | None = None,
     ) -> Draws:
         """E[Y(plan) − Y(versus) | history, u] for each unit's coming periods.
 
         They begin at its last row if that has no treatment or outcome yet, and otherwise after it.
+        A unit whose record an event has ended has none.
 
         Parameters
         ----------
@@ -328,15 +374,19 @@ class Fit:
             The number of periods, needed only if no sequence gives it.
         known : mapping, optional
             Future values of covariates or of the exposure, by name, in the forms of a sequence.
+        outcome : str, optional
+            The column of ``ends``, for the effect on that event. Effects on the measured outcome
+            are those if the record goes on.
 
         Returns
         -------
         Draws
-            One row per unit and step. ``cumulative()`` gives the running total.
+            One row per unit and step. ``cumulative()`` gives the running total, which for an event
+            is the risk, and ``population()`` the mean over units.
         """
         plans = {"plan": plan, "versus": versus}
         rollout = Rollout(self.posterior, self.records(panel), plans, known, horizon, draws, seed)
-        return rollout.expectation(f"effect of the plan on {self.encoding.columns.outcome}")
+        return expectation(rollout, outcome)
 
     def forecast(
         self,
@@ -348,15 +398,16 @@ class Fit:
         draws: int = 400,
         seed: int = 0,
         noise: bool = True,
+        outcome: str | None = None,
     ) -> Draws:
         """Outcomes under a plan or, without ``noise``, their expectation given u and the history.
 
         The other arguments are those of :meth:`plan_effect`.
         """
         check_choice("noise", noise, (True, False))
-        records, name = self.records(panel), self.encoding.columns.outcome
+        records = self.records(panel)
         rollout = Rollout(self.posterior, records, {"plan": plan}, known, horizon, draws, seed)
-        return rollout.forecast(name) if noise else rollout.expectation(f"expected {name}")
+        return forecast(rollout, outcome) if noise else expectation(rollout, outcome)
 
     @torch.no_grad()
     def log_density(self, panel: Any) -> pd.Series:
@@ -484,4 +535,4 @@ class Fit:
         panel, outcome, posterior = records.panel, self.encoding.outcome, self.posterior
         units = (0.0, outcome.scale) if len(sides) > 1 else outcome.units
         rows = row_labels(panel), in_input_order(panel, posterior.supported(records, sides))
-        return Draws(name, *rows, draws, source, units, None, posterior.confounding)
+        return Draws(name, *rows, draws, source, units, **posterior.attrs)

@@ -6,6 +6,7 @@ Unlike u, whose axes differ between members, these mean the same to all of them.
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,3 +41,21 @@ def standing(guide: AmortisedGuide, batch: Batch) -> Standing:
         mean = mean + model.lasting.traits(law, longer, "now")[0, :, :-1, 0, :, 0] / spread
     with_latent = belief.covariance()[0, :, 1:].float() @ loadings.mT
     return Standing(mean, loadings @ with_latent, with_latent)
+
+
+def heard_ending(guide: AmortisedGuide, batch: Batch, ended: np.ndarray) -> Tensor:
+    """How far it moves u, ``(unit, 1, latent)``, that an event did or did not end each last row.
+
+    That a unit lived through its earlier rows is already in what the model expects of later ones.
+    """
+    model, last = guide.model, (torch.arange(len(ended)), batch.present.sum(1) - 1)
+    mean, covariance, with_latent = (field[last][:, None] for field in standing(guide, batch))
+    row, steps = batch.map(lambda field: field[last][:, None]), torch.eye(mean.shape[-1])
+    odds, *moved = (
+        model.transition.ending_odds(row, model.encoding, {"standing": traits})
+        for traits in (mean, *(mean + step for step in steps))
+    )
+    slopes, hazard = (torch.stack(moved, -1) - odds[..., None])[..., None], odds.sigmoid()
+    damping = 1 + hazard * (1 - hazard) * (slopes.mT @ covariance @ slopes)[..., 0, 0]
+    surprise = (torch.from_numpy(ended).float()[:, None] - hazard) * row.assigned / damping
+    return (with_latent @ slopes)[..., 0] * surprise[..., None]

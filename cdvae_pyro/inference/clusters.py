@@ -19,7 +19,7 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
     With the decoder fixed, each unit's record is one Gaussian message about its u, so EM fits the
     mixture in a moment (extreme deconvolution: Bovy, Hogg and Roweis 2011).
     """
-    model, (precision, shift, trains) = ensemble.model, _messages(ensemble, records)
+    model, (precision, shift, trains, group) = ensemble.model, _messages(ensemble, records)
     identity, counted = torch.eye(model.latent_dim).double()[None], trains[:, None].double()
     _, centres, normal = _posterior(precision, shift, 0 * identity[:, :1], identity)
     # The components start near the first few units.
@@ -28,7 +28,8 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
     for step in range(1, 61):
         covariance, centres, fit = _posterior(precision, shift, means, within)
         fit = fit + logits.log_softmax(-1)[..., None]
-        if step % 12 == 0 and z_score((fit.logsumexp(1) - normal[:, 0])[~trains]) <= 3:
+        gains = (fit.logsumexp(1) - normal[:, 0])[~trains]
+        if step % 12 == 0 and z_score(group[~trains].bincount(gains)) <= 3:
             return False
         shares = fit.softmax(1) * counted
         sizes = shares.sum(-1) + 1  # Each component also holds one imagined unit at 0.
@@ -53,7 +54,8 @@ def adopt_mixture(ensemble: Ensemble, records: Records, template: GaussianMixtur
 
 
 def _messages(ensemble: Ensemble, records: Records) -> list[Tensor]:
-    """For each member and up to about 2,000 units: the message, and whether it trained on them."""
+    """For each member and up to about 2,000 units: the message, whether it trained on them, and
+    their cluster."""
     model, panel, found = ensemble.model, records.panel, []
     units = records.sample(min(SAMPLE_ROWS, 2000 * len(panel) // panel.n_units))
     folds = ensemble.folds(panel)
@@ -62,9 +64,8 @@ def _messages(ensemble: Ensemble, records: Records) -> list[Tensor]:
         arm, trains = model.decode(batch).observed, torch.arange(model.members)[:, None] != fold
         messages = EvidenceGuide(model).messages(batch, arm, quickly=True)
         across, precision, shift = (x.double() for x in (arm.by_message.mT, *messages))
-        found.append(
-            ((across * precision[..., None, :]) @ across.mT, across @ shift[..., None], trains)
-        )
+        message = (across * precision[..., None, :]) @ across.mT, across @ shift[..., None]
+        found.append((*message, trains, torch.from_numpy(panel.clusters[chunk]).expand_as(trains)))
     return [torch.cat(parts, 1) for parts in zip(*found, strict=True)]
 
 

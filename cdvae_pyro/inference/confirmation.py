@@ -13,10 +13,11 @@ from torch import Tensor
 from cdvae_pyro.guides.evidence import EvidenceBelief, EvidenceGuide
 from cdvae_pyro.guides.messages import Messages
 from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.sharing import decorrelated
 from cdvae_pyro.inference.significance import z_score
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.network import NetworkDecoder
-from cdvae_pyro.terms import Batch, Records
+from cdvae_pyro.terms import Records
 
 #: The share of the variance of u's part that the past must show, for its test to count half.
 LITTLE = 0.05
@@ -28,7 +29,9 @@ SCALES = (1.0, 1.2, 1.45)
 class Rows(NamedTuple):
     """Complete rows as a member that never saw them meets them, given only their past."""
 
+    #: The unit or, if there are any, its cluster; and the row's :attr:`Records.cells`.
     unit: Tensor
+    cell: Tensor
     #: The slope of the log density in η, and its curvature.
     score: Tensor
     information: Tensor
@@ -66,7 +69,7 @@ def _confirm(ensemble: Ensemble, records: Records, side: int) -> None:
     found, centres = [], weights.new_zeros(*weights.shape[:2], 4)
     for member, chunks in groupby(ensemble.unseen(records, records.sample()), itemgetter(0)):
         model, split = views[member].model, weights[member, ..., None] * source_of
-        parts = [_rows(model, records.batch(units), units, side, split) for _, units in chunks]
+        parts = [_rows(model, records, units, side, split) for _, units in chunks]
         rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
         weight = (rows.information[:, None] * rows.contrast**2)[..., None]
         centres[member] = (weight * rows.sources).sum(0) / weight.sum(0).clamp(min=1e-12)
@@ -83,9 +86,9 @@ def _confirm(ensemble: Ensemble, records: Records, side: int) -> None:
         loadings[:, :, 1:] *= kept[2]
 
 
-def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tensor) -> Rows:
+def _rows(model: Model, records: Records, units: np.ndarray, side: int, split: Tensor) -> Rows:
     """``split`` holds each effect's weights, in one column for each source that has any."""
-    law = model.propensity(batch)
+    law = model.propensity(batch := records.batch(units))
     decoded, mean = model.decode(batch, law=law), law.basis_mean
     guide, arm, own = EvidenceGuide(model), decoded.observed, slice(side, None, len(decoded.sides))
     baseline, *effects = (part[..., 1 : 1 + model.latent_dim] for part in decoded.sides[side].parts)
@@ -118,10 +121,11 @@ def _rows(model: Model, batch: Batch, units: np.ndarray, side: int, split: Tenso
     )
     wider = [predicted(without.lerp(arm.by_message, scale))[0] for scale in SCALES[1:]]
     gain = torch.stack([density, *wider], -1) - predicted(without)[0][..., None]
-    unit = torch.from_numpy(units)[:, None].expand_as(score)
+    unit = torch.from_numpy(records.panel.clusters[units])[:, None].expand_as(score)
     contrast = received - expected
     variance = (contrast[..., None] * torch.stack(effects, -2)[0]).sum(-2).square().sum(-1)
-    found = unit, score, information, gain, contrast, torch.stack(sources, -2), variance
+    cell = records.cells[records.rows(units)[0]]
+    found = unit, cell, score, information, gain, contrast, torch.stack(sources, -2), variance
     return Rows(*(x[batch.observed] for x in found))
 
 
@@ -132,7 +136,11 @@ def _shares(rows: Rows) -> Tensor:
     # too, so it only tilts the odds, by no more than a precise test overrules.
     z = z_score(rows.unit.bincount(rows.gain[:, 0].double()))
     tilts = 0, 0, math.copysign(min(z**2, 4), z)
-    additive, deep, latent = map(partial(_real_share, rows), terms.T[:3], tilts, strict=True)
+    # What units share with their cluster is mostly its shock, so they are compared within it.
+    root = rows.information.double().sqrt().clamp(min=1e-9)
+    errors, columns = decorrelated(rows.cell, rows.score / root, terms[:, :3] * root[:, None])
+    share = partial(_real_share, rows.unit, errors)
+    additive, deep, latent = map(share, columns.T, tilts, strict=True)
     # The past may show next to nothing of u's part, as when treatment never stops or never changes.
     # That gain then decides by itself.
     past, whole = rows.information.double() @ terms[:, 2:] ** 2
@@ -146,15 +154,15 @@ def _shares(rows: Rows) -> Tensor:
     return torch.stack([additive, deep, latent]).float()
 
 
-def _real_share(rows: Rows, term: Tensor, tilt: float) -> Tensor:
+def _real_share(unit: Tensor, errors: Tensor, term: Tensor, tilt: float) -> Tensor:
     """The posterior mean of the share of a term that is real, with errors clustered by unit.
 
     Beforehand it is as likely to be none as all, or anything between, but for a ``tilt`` in the
     log odds of all against none.
     """
-    total = (rows.information * term**2).sum() + 1e-30
-    slope = (rows.score * term).sum() / total
-    by_unit = rows.unit.bincount(term * (rows.score - slope * rows.information * term))
+    total = term @ term + 1e-30
+    slope = errors @ term / total
+    by_unit = unit.bincount(term * (errors - slope * term))
     # Twice the usual variance, because each pair of folds both teaches and tests the other.
     variance = 2 * (by_unit @ by_unit) / total**2
     shares, prior = torch.linspace(0, 1, 51).double(), torch.ones(51)

@@ -1,7 +1,6 @@
 """Fitting the transition: each covariate's kind of distribution, its terms, and their weights."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.amortised import AmortisedGuide
 from cdvae_pyro.guides.standing import standing
+from cdvae_pyro.inference.glm import glm, ridge, root
 from cdvae_pyro.inference.stepwise import forward, grown
 from cdvae_pyro.models.motion import Motion
 from cdvae_pyro.models.transition import Atom, Product, Regression, Transition, design, sources
@@ -57,7 +57,7 @@ def learn_transition(records: Records, guide: AmortisedGuide | None = None) -> T
                 mean = (motion.centre + motion.scale * (now + found[1][:, 0].double() @ x)).exp()
                 excess = ((column - mean) ** 2 / mean - 1).sum() / mean.sum()
                 motions[k] = replace(motion, dispersion=float(excess.clamp(min=0).log1p().sqrt()))
-    return Transition(tuple(motions), tuple(regressions), *_noise(errors, len(after)))
+    return Transition(tuple(motions), tuple(regressions), *_noise(errors, len(after)), None)
 
 
 def _motion(values: np.ndarray, units: np.ndarray) -> Motion:
@@ -183,25 +183,25 @@ def _regressions(motion: Motion, x: Tensor, now: Tensor, signal: Tensor, raw: Te
     """For each output of a column: its anchoring, weights, root and spread, and any errors."""
     none = torch.zeros(len(x), 0)
     if motion.link == "count":
-        weights, root = _glm(x * motion.scale, raw, motion.centre + motion.scale * now, torch.exp)
-        return [((True, weights, root, none), None)]
+        fitted = glm(x * motion.scale, raw, motion.centre + motion.scale * now, torch.exp)
+        return [((True, *fitted, none), None)]
     if motion.link == "logit":
         low, high = motion.values or (0, 1)
         share = ((raw - low) / (high - low)).clamp(0, 1)
-        return [((False, *_glm(x, share, 0 * now, torch.sigmoid), none), None)]
+        return [((False, *glm(x, share, 0 * now, torch.sigmoid), none), None)]
 
     some = raw > motion.lift / 1000 if motion.link == "hurdle" else torch.ones_like(raw).bool()
     if motion.link == "hurdle":
         signal = (raw.where(some, 1).log() - motion.centre) / motion.scale
     change, own = (signal - now) * some, x * some
-    gram, ridge = own @ x.T, _ridge(len(x))
-    covariance = torch.linalg.inv(gram + ridge)
+    gram, prior = own @ x.T, ridge(len(x))  # which pulls a covariate toward staying as it is
+    covariance = torch.linalg.inv(gram + prior)
     weights = covariance @ (own @ change)
     # Terms that every covariate gets are shrunk by how little they show.
     variance = (change - weights @ own).square().sum() / some.sum().clamp(min=1)
     for _ in range(4):
-        penalty = (variance / weights.square().clamp(min=1e-12)).diag() * (ridge == 1)
-        weights = torch.linalg.solve(gram + ridge.maximum(penalty), own @ change)
+        penalty = (variance / weights.square().clamp(min=1e-12)).diag() * (prior == 1)
+        weights = torch.linalg.solve(gram + prior.maximum(penalty), own @ change)
     errors = change - weights @ own
     # The errors' size follows the same terms, if that plainly explains them better.
     sizes = errors.abs() * some.sum() / errors.abs().sum().clamp(min=1e-30)
@@ -212,35 +212,10 @@ def _regressions(motion: Motion, x: Tensor, now: Tensor, signal: Tensor, raw: Te
     errors = errors / (spread @ x).clamp(0.1, 10) if varies and sizes.any() else errors
     spread = spread[:, None].float() if varies and sizes.any() else none
     errors = errors * (len(errors) / (some.sum() - len(x)).clamp(min=some.sum() / 4 + 1)).sqrt()
-    found: list = [((True, weights[:, None].float(), _root(covariance), spread), errors)]
+    found: list = [((True, weights[:, None].float(), root(covariance), spread), errors)]
     if motion.link == "hurdle":
-        found.append(((False, *_glm(x, some.double(), 0 * now, torch.sigmoid), none), None))
+        found.append(((False, *glm(x, some.double(), 0 * now, torch.sigmoid), none), None))
     return found
-
-
-def _glm(x: Tensor, y: Tensor, offset: Tensor, inverse_link: Callable) -> tuple[Tensor, Tensor]:
-    """A Poisson's or a logit's weights, by damped Newton steps, and a root of their covariance."""
-    weights, ridge = x.new_zeros(len(x)), _ridge(len(x))
-    for _ in range(25):
-        mean = inverse_link(offset + weights @ x)
-        variance = mean if inverse_link is torch.exp else mean * (1 - mean)
-        covariance = torch.linalg.inv((x * variance) @ x.T + ridge)
-        step = covariance @ (x @ (y - mean) - ridge @ weights)
-        weights += step / ((move := (step @ x).square().mean().sqrt()) / 2).clamp(min=1)
-        if move < 1e-3:
-            break
-    excess = ((y - mean).square().sum() / variance.sum().clamp(min=1e-9)).clamp(min=1)
-    return weights[:, None].float(), _root(covariance * excess)
-
-
-def _ridge(size: int) -> Tensor:
-    """A weak prior that pulls each covariate toward staying as it is. The constant is free."""
-    return torch.tensor([1e-3] + [1.0] * (size - 1)).double().diag()
-
-
-def _root(covariance: Tensor) -> Tensor:
-    """Triangular, so that the first terms, which all covariates have, share their luck."""
-    return torch.linalg.cholesky_ex(covariance).L.float().contiguous()
 
 
 def _noise(errors: list[Tensor | None], rows: int) -> tuple[Tensor, Tensor]:

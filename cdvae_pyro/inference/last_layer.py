@@ -10,6 +10,7 @@ from cdvae_pyro.guides.evidence import EvidenceGuide
 from cdvae_pyro.inference.ensemble import Ensemble
 from cdvae_pyro.inference.gram import gram
 from cdvae_pyro.inference.ranks import Ranks
+from cdvae_pyro.inference.sharing import correlation, discount
 from cdvae_pyro.inference.shrinkage import likeliest_variance
 from cdvae_pyro.models.decoder import in_turn
 from cdvae_pyro.models.layers import Column
@@ -17,6 +18,8 @@ from cdvae_pyro.terms import CHUNK_ROWS, SAMPLE_ROWS, Batch, Records
 
 #: How many weights of bends, interactions and single arms are solved for.
 MOST_MINOR = 300
+#: How far one Newton step may move η under a link that bends, and how many may be taken.
+LONGEST_STEP, MOST_STEPS = 2.0, 4
 
 
 @torch.no_grad()
@@ -46,16 +49,24 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     size = weights.square().mean(0).where(spare, torch.inf)
     kept = size.argsort(descending=True)[: int((~spare).sum()) + MOST_MINOR].sort().values
 
-    hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
-    natural = gradient[..., None] + hessian @ weights[:, kept, None]
-    prior = _likeliest(columns, kept, hessian, natural)
-    at_the_mode = _cholesky(hessian, prior)
-    responses = -torch.cholesky_solve(crossed, at_the_mode)
     # Heads that bend in u are only approximated by this quadratic, so their mode stays put.
-    if ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide):
-        weights[:, kept] = torch.cholesky_solve(natural, at_the_mode)[..., 0]
+    moving = ensemble.model.decoder.linear and isinstance(ensemble.guide, EvidenceGuide)
+    for _ in range(MOST_STEPS):
+        hessian, gradient, crossed = _quadratic(ensemble, records, weights, kept, ranks)
+        natural = gradient[..., None] + hessian @ weights[:, kept, None]
+        prior = _likeliest(columns, kept, hessian, natural)
+        at_the_mode = _cholesky(hessian, prior)
+        if not moving:
+            break
+        mode = weights.index_copy(1, kept, torch.cholesky_solve(natural, at_the_mode)[..., 0])
+        # Where an event was thought all but impossible, the quadratic overshoots by far.
+        share = (LONGEST_STEP / _reach(ensemble, records, mode - weights)).clamp(max=1)
+        weights = weights.lerp(mode, share[:, None])
         for (layer, output), part in zip(columns, weights.split(sizes, -1), strict=True):
             layer.weight[..., output] = part
+        if share.min() == 1:
+            break
+    responses = -torch.cholesky_solve(crossed, at_the_mode)
     # A main effect's weight that was shrunk away is not known to be 0, only too small to detect.
     undetected = 1 / (hessian.diagonal(dim1=-2, dim2=-1) + 100)
     doubtful = learned & ~minor & marked(lambda k, _: k > 0)
@@ -65,6 +76,19 @@ def fit_last_layer(ensemble: Ensemble, records: Records, ranks: Ranks) -> Tensor
     root = torch.linalg.solve_triangular(factor.mT, torch.eye(len(kept)).to(factor), upper=True)
     root = torch.cat([root, responses], -1)
     return root.new_zeros(*weights.shape, root.shape[-1]).index_copy(1, kept, root).float()
+
+
+def _reach(ensemble: Ensemble, records: Records, steps: Tensor) -> Tensor:
+    """How far each member's step moves η in nearly all rows, or 0 if the quadratic is exact."""
+    if not records.encoding.outcome.link.discrete:
+        return steps.new_zeros(len(steps))
+    batch = records.batch(next(records.chunks(CHUNK_ROWS // 4, records.sample(CHUNK_ROWS))))
+    batch, found = batch.to(steps.device), []
+    for view, step in zip(ensemble.views(), steps.float(), strict=True):
+        decoded = view.model.decode(batch, {"layer": step[None]})
+        moves = decoded.sum(decoded.received, decoded.designs.departures)
+        found.append(moves[0, batch.present].abs().quantile(0.999))
+    return torch.stack(found).double()
 
 
 def _likeliest(columns: list[Column], kept: Tensor, hessian: Tensor, natural: Tensor) -> Tensor:
@@ -105,16 +129,40 @@ def _quadratic(
     grams = weights.new_zeros(members, width, width)
     folds, views = ensemble.folds(records.panel), ensemble.views()
     # A larger panel's posterior is that of a sample, which is already far narrower than u's.
-    chunks = records.chunks(100 * CHUNK_ROWS // size, records.sample(10 * SAMPLE_ROWS))
-    for units in ranks.share(list(chunks)):
-        batch = records.batch(units).to(weights.device)
+    if records.panel.columns.cluster is not None:
         for member, view in enumerate(views):
-            if len(own := np.flatnonzero(folds[units] != member)):
-                some = batch.take(torch.tensor(own, device=weights.device))
-                grams[member] += gram(_whitened(view, some, kept).flatten(0, 1))
-    ranks.add(grams)
+            grams[member] = _clustered_gram(view, records, folds != member, kept)
+    else:
+        chunks = records.chunks(100 * CHUNK_ROWS // size, records.sample(10 * SAMPLE_ROWS))
+        for units in ranks.share(list(chunks)):
+            batch = records.batch(units).to(weights.device)
+            for member, view in enumerate(views):
+                if len(own := np.flatnonzero(folds[units] != member)):
+                    some = batch.take(torch.tensor(own, device=weights.device))
+                    grams[member] += gram(_whitened(view, some, kept).flatten(0, 1))
+        ranks.add(grams)
     top = grams[:, : len(kept)]
     return [top[..., : len(kept)], top[..., -1], top[..., len(kept) : -1]]
+
+
+def _clustered_gram(member: Ensemble, records: Records, trains: np.ndarray, kept: Tensor) -> Tensor:
+    """The products of a member's training rows, with their clusters' shocks integrated out."""
+    sides, device, found = len(member.model.decoder.sides), kept.device, []
+    for units in records.chunks(CHUNK_ROWS, records.sample(2 * SAMPLE_ROWS)):
+        batch = records.batch(units)
+        cell = (sides * records.cells[records.rows(units)[0], None] + torch.arange(sides)).flatten(
+            1
+        )
+        own = torch.from_numpy(trains[units])[:, None].expand_as(cell)
+        rows = _whitened(member, batch.to(device), kept).cpu()
+        found.append([x[rows.any(-1)] for x in (rows, cell, own)])
+    rows, cell, own = map(torch.cat, zip(*found, strict=True))
+    rho, rows = correlation(cell, rows[:, -1]), rows[own]
+    cell = cell[own].unique(return_inverse=True)[1]
+    sizes = cell.bincount()[:, None].double()
+    sums = sizes.new_zeros(len(sizes), rows.shape[1]).index_add(0, cell, rows.double())
+    products = torch.stack([gram(part.double()) for part in rows.split(CHUNK_ROWS)]).sum(0)
+    return (products - gram(sums * (discount(sizes, rho) / sizes).sqrt())).to(device) / (1 - rho)
 
 
 def _whitened(member: Ensemble, batch: Batch, kept: Tensor) -> Tensor:

@@ -57,6 +57,8 @@ class _Chunk(NamedTuple):
     batch: Batch
     law: TreatmentLaw
     habit: float
+    #: Each row's treatments against their odds, times its outcome's surprise.
+    scores: Tensor
     #: What multiplies each trait.
     contrasts: Tensor
     #: For each side: one over the noise, the columns that are not judged, and the working outcome.
@@ -110,7 +112,7 @@ def _summary(chunks: list[_Chunk], side: int, records: Records, probes: Tensor) 
 
     def rows(memory: Tensor | None) -> Rows:
         found = []
-        for units, batch, law, _, contrasts, sides in chunks:
+        for units, batch, law, *_, contrasts, sides in chunks:
             code = batch.previous_treatment[..., :mains]
             ever = (code + 1).where(code != 0, 0).cumsum(1) / 2
             course = ever - ever.where(code < 0, 0).cummax(1).values
@@ -145,7 +147,12 @@ def _summary(chunks: list[_Chunk], side: int, records: Records, probes: Tensor) 
     sizes = torch.stack([x.diff(dim=1, prepend=0 * x[:, :1]).square().sum((0, 1)) for x in steps])
     spread = (found.root.square().sum(1)[:traits] * found.noise).sqrt()
     noise = float(found.noise / information[0]) ** 0.5
-    design = sizes.sum(0).double(), _changing(chunks), sum(chunk.habit for chunk in chunks)
+    # Rows that share a treatment and a shock count as one.
+    cells = [(records.rows(c.units.numpy())[0], c.scores, c.batch.observed) for c in chunks]
+    alike = records.sharing(*(torch.cat([c[k][c[2]] for c in cells]).numpy() for k in (0, 1)))
+    found = found._replace(**{name: getattr(found, name) / alike for name in found._fields[:3]})
+    habit = sum(chunk.habit for chunk in chunks) / records.shared_treatment
+    design = sizes.sum(0).double() / alike, _changing(chunks), habit
     return Summary(found, every, memory, spread, noise, *design, len(lags), probes)
 
 
@@ -185,14 +192,13 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
         expected * batch.first[..., None],
     ]
     modifiers = [batch.read(sorted(lag + inputs.positions(t.Trend))), expected]
-    sides = []
+    sides, known = [], model.likelihood.link.offset(batch.extra)
     for k, (side, own) in enumerate(
         zip(decoded.sides, model.decode(bare, law=bare_law).sides, strict=True)
     ):
         precision, outcome = _working(model, batch, side.observed, belief, k)
         baseline, *effects = (part[0, ..., :1] for part in own.parts[: 1 + mains])
         products = _products(torch.stack(contrasts[1:], -1), torch.cat([*modifiers, *effects], -1))
-        known = model.likelihood.link.offset(batch.extra)
         columns = torch.cat([*shared, baseline - known[..., None], products], -1)
         # The networks may take part of u for a first row's noise, which its own effect adds back.
         first, later = (
@@ -204,7 +210,9 @@ def _chunk(model: Model, batch: Batch, units: Tensor) -> _Chunk:
     far += [i for k in range(len(kind.coded)) for i in inputs.positions(t.RecordSoFar, column=k)]
     both = (x.log_prob(batch.treatment)[0] for x in (law, model.propensity(_without(batch, far))))
     habit = float(torch.sub(*both)[batch.assigned].sum())
-    return _Chunk(units, batch, law, habit, torch.stack(contrasts, -1), sides)
+    surprise = sides[0][0] ** 2 * (sides[0][2] + known - decoded.observed.eta(belief.mean())[0])
+    scores = law.score(batch.treatment)[0] * surprise[..., None]
+    return _Chunk(units, batch, law, habit, scores, torch.stack(contrasts, -1), sides)
 
 
 def _bends(batch: Batch, latest: list[int]) -> list[Tensor]:

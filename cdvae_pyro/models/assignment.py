@@ -63,7 +63,7 @@ class Propensity(nn.Module):
 
     def predictor(self, batch: Batch) -> Tensor:
         """Its parameters, such as log odds, ``(member, unit, time, output)``."""
-        if (chances := self.encoding.chances(batch.covariates)) is None:
+        if (chances := self.encoding.chances(batch)) is None:
             found = self._learned(batch)
         else:
             logs = chances.log().clamp(min=NEVER)

@@ -33,6 +33,7 @@ class Model(nn.Module):
         x_t ~ transition(h_t−1, w_t−1, y_t−1)
         w_t ~ assignment(h_t)
         y_t ~ likelihood(a(h_t, w_t) + b(h_t, w_t) · u)
+        d_t ~ hazard(h_t, w_t, y_t, u)          the record ends, if an event can end it
 
     Under lasting confounding, a also holds what the treatments so far say of the unit's traits.
     The decoder gives a and b. In the CDVAE it is a network. In the mixed model it is linear, and
@@ -72,6 +73,12 @@ class Model(nn.Module):
         with mask(mask=h.observed):
             y = pyro.sample("y", outcome.distribution, obs=h.outcome, infer={"outcome": outcome})
         return Row(replace(h, treatment=w, outcome=y), outcome, decoded.state)
+
+    def hazard(self, row: Row, theta: Theta) -> Tensor:
+        """The chance that an event ends the record with a finished row."""
+        if self.encoding.columns.event:
+            return row.outcome.mean
+        return self.transition.ending_odds(row.batch, self.encoding, theta).sigmoid()
 
     def forward(self, batch: Batch) -> Tensor:
         """:meth:`joint`, given covariates and treatments: ``w`` stays a site only for ``do``."""
@@ -125,12 +132,14 @@ class Model(nn.Module):
             mean = (law := law or self.propensity(batch)).basis_mean.detach()
         decoded = self.decoder(batch, theta, state, mean)
         decoded = decoded.given(self.encoding.outcome.given(batch.previous))
-        if self.lasting is not None:
-            if traits is None:
-                traits = self.lasting.traits(law or self.propensity(batch), batch, "now").detach()
+        if self.lasting is not None and traits is None:
+            traits = self.lasting.traits(law or self.propensity(batch), batch, "now").detach()
+        if traits is not None:
             decoded = moved(decoded, self.encoding.treatment, traits, theta.get("doubt"))
         # Where the data say little, the exponential of a normal posterior has an absurd mean.
-        return replace(decoded, reach=2.0) if self.likelihood.link.exponential else decoded
+        # A small hazard is such an exponential too.
+        exponential = self.likelihood.link.exponential or self.encoding.columns.event
+        return replace(decoded, reach=2.0) if exponential else decoded
 
     @contextmanager
     def sharing(self, batch: Batch, decoded: Decoded | None = None) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""How covariates respond to the row before, which a plan of several treatments needs."""
+"""What follows a row, which a plan needs: the next covariates, and perhaps the record's end."""
 
 import copy
 from collections.abc import Iterator
@@ -94,11 +94,13 @@ class Transition:
     #: The outputs' noise: some common ``factors``, plus each one's ``own`` if that is not empty.
     factors: Tensor  # (factor, output)
     own: Tensor  # (output or 0,)
+    #: The log odds that an event beside the outcome ends the record.
+    ending: Regression | None
 
     @classmethod
     def still(cls, encoding: Encoding) -> Self:
         """The transition under which every covariate stays as it is."""
-        return cls((None,) * len(encoding.covariates), (), torch.zeros(0, 0), torch.zeros(0))
+        return cls((None,) * len(encoding.covariates), (), torch.zeros(0, 0), torch.zeros(0), None)
 
     @property
     def normals(self) -> int:
@@ -123,10 +125,22 @@ class Transition:
         most = max((len(each.terms) for each in self.regressions), default=0)
         normal = pyro.sample("transition", Normal(torch.zeros(draws, most, self.normals), 1, False))
         noise = self.noise(normal).split([len(each.signals) for each in self.regressions], -1)
-        return {
+        found = {
             f"transition {k}": each.weights + each.root @ noise[k][:, : len(each.terms)]
             for k, each in enumerate(self.regressions)
         }
+        if (each := self.ending) is not None:
+            normal = pyro.sample("ending", Normal(torch.zeros(draws, len(each.terms), 1), 1, False))
+            found["ending"] = each.weights + each.root @ normal
+        return found
+
+    def ending_odds(self, row: Batch, encoding: Encoding, theta: Theta) -> Tensor:
+        """The log odds of :attr:`ending` after these rows, at the units' standing in ``theta``."""
+        if self.ending is None:
+            return torch.full_like(row.outcome, -torch.inf)
+        terms = design(self.ending.terms, sources(row, encoding, (), theta.get("standing")))
+        weights = theta.get("ending", self.ending.weights)
+        return (terms.flatten(-2).movedim(0, -1) @ weights).view(terms.shape[1:])
 
 
 class NextCovariates(TorchDistribution):

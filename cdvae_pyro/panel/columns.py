@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from cdvae_pyro.errors import PanelError
-from cdvae_pyro.panel.kinds import Arms, Dose, Kind, Label, column_of
+from cdvae_pyro.panel.kinds import Arms, Dose, Event, Kind, Label, column_of
 from cdvae_pyro.panel.limits import MAX_COVARIATE_COLUMNS
 
 #: The known chance of treatment as a column or a number, or one of those for each arm by its label.
@@ -35,6 +35,10 @@ class Columns:
     #: What the design fixed. Its columns precede a row's treatment, and are its last covariates.
     probability: Probability | None = None
     available: str | None = None
+    cluster: str | None = None
+    ends: str | None = None
+    #: Whether the outcome is an event. A panel settles that, if its user did not.
+    event: bool | None = None
 
     @classmethod
     def named(
@@ -42,14 +46,26 @@ class Columns:
         unit: str,
         time: str,
         treatment: Kind | Sequence[Kind],
-        outcome: str,
+        outcome: str | Event,
         covariates: Iterable[str] | None,
         exposure: str | None,
         treated: Label | None,
         probability: Any,
         available: str | None,
+        cluster: str | None,
+        ends: str | Event | None,
+        event: bool | None,
     ) -> Self:
         """Build from a user's arguments, and refuse roles that clash."""
+        if event not in (None, True, False) or (isinstance(outcome, Event) and event is False):
+            raise PanelError("event= takes True or False, and is not needed with Event(column).")
+        if isinstance(outcome, Event):
+            outcome, event = outcome.column, True
+        if event and (ends is not None or exposure is not None):
+            raise PanelError(
+                f"The outcome {outcome!r} is an event, which takes neither ends= nor exposure=. "
+                "For two kinds of event, make their union the outcome."
+            )
         if covariates is None:
             covariates = ()
         elif isinstance(covariates, str) or not isinstance(covariates, Iterable):
@@ -75,6 +91,11 @@ class Columns:
             _label(treated),
             None if probability is None else _probability(probability, kinds),
             None if available is None else _name("available", available),
+            None if cluster is None else _name("cluster", cluster),
+            None
+            if ends is None
+            else _name("ends", ends.column if isinstance(ends, Event) else ends),
+            event,
         )
         others = (name for name in columns.covariates if name not in columns.design)
         columns = replace(columns, covariates=(*others, *columns.design))
@@ -102,6 +123,16 @@ class Columns:
         """The role of each column that the design fixed."""
         return {name: role for role, name in self._designed()}
 
+    @property
+    def ending(self) -> str | None:
+        """The column of any event that ends a record."""
+        return self.outcome if self.event else self.ends
+
+    @property
+    def about(self) -> str:
+        """Whom results are about."""
+        return "all units" if self.ending is None else f"units that {self.ending!r} has not ended"
+
     def for_new_units(self, labels: Mapping[str, Sequence[str]]) -> Self:
         """These roles without their reference arms, which a few units may not have.
 
@@ -116,7 +147,8 @@ class Columns:
     @property
     def names(self) -> tuple[str, ...]:
         """Every column in use, once each."""
-        return tuple(dict.fromkeys(name for _, name in self._roles()))
+        cluster = [] if self.cluster is None else [self.cluster]  # It may have another role too.
+        return tuple(dict.fromkeys([*(name for _, name in self._roles()), *cluster]))
 
     def _roles(self) -> list[tuple[str, str]]:
         roles = [
@@ -127,6 +159,8 @@ class Columns:
         ]
         if self.exposure is not None:
             roles.append(("the exposure", self.exposure))
+        if self.ends is not None:
+            roles.append(("the end", self.ends))
         roles += [(f"the {role}", name) for role, name in self._designed()]
         design = self.design
         return roles + [("a covariate", name) for name in self.covariates if name not in design]

@@ -1,4 +1,4 @@
-"""How a user says what kind of treatment a column holds."""
+"""How a user says what kind of treatment or outcome a column holds."""
 
 from msgspec import Struct
 
@@ -22,6 +22,17 @@ class Arms(Struct, frozen=True, tag=True, repr_omit_defaults=True):
 
 class Dose(Struct, frozen=True, tag=True):
     """A treatment that is an amount. It may often be zero.
+
+    Parameters
+    ----------
+    column : str
+    """
+
+    column: str
+
+
+class Event(Struct, frozen=True):
+    """An outcome that happens at most once, and ends the record: 1 in that row, and 0 before.
 
     Parameters
     ----------

@@ -17,12 +17,13 @@ from cdvae_pyro.panel.clock import Clock, read_clock
 from cdvae_pyro.panel.columns import Columns, check_covariate_width, listed, quoted
 from cdvae_pyro.panel.covariates import read_covariate
 from cdvae_pyro.panel.design import read_design
+from cdvae_pyro.panel.events import looks_like_event, read_ended
 from cdvae_pyro.panel.future import periods_after
-from cdvae_pyro.panel.kinds import Kind, Label, column_of
+from cdvae_pyro.panel.kinds import Event, Kind, Label, column_of
 from cdvae_pyro.panel.limits import MAX_PERIODS
 from cdvae_pyro.panel.tables import Table
 from cdvae_pyro.panel.treatment import check_combinations, read_treatment
-from cdvae_pyro.panel.units import hash_ids, read_units
+from cdvae_pyro.panel.units import hash_ids, read_clusters, read_units
 
 
 class Panel:
@@ -36,8 +37,9 @@ class Panel:
     ----------
     data : pandas.DataFrame, polars.DataFrame or pyarrow.Table
         One row per unit and period.
-    unit, time, outcome : str
+    unit, time : str
         Names of columns, or of levels of a pandas index.
+    outcome : str or Event
     treatment : str, Arms, Dose, or a list of them
         A bare name is a column with two values.
     covariates : sequence of str
@@ -51,11 +53,19 @@ class Panel:
         :class:`Arms`, a mapping from labels to those, which may leave one arm out.
     available : str, optional
         A column that is 1 where treatment was possible, and 0 where it was not.
+    cluster : str, optional
+        A column that groups units which share their assignment, or shocks. A unit has one cluster.
+    ends : str, optional
+        A column that is 1 where an event such as death ends the record, beside a measured outcome.
+    event : bool, optional
+        Whether the outcome is an :class:`Event`. By default it is if it is 0 or 1, and every 1
+        ends its record.
 
     Attributes
     ----------
     columns : Columns
-        The arguments above, with ``treated`` filled in and the design's columns as covariates.
+        The arguments above, with ``treated`` and ``event`` filled in and the design's columns as
+        covariates.
     order : int64 array (rows,)
         Positions in ``frame``, sorted by unit and time. The arrays below follow this order.
     units : pandas.Index (n_units,)
@@ -72,6 +82,8 @@ class Panel:
         For each treatment the names of its arms, the reference first. A dose has none.
     outcome : float64 array (rows,)
         NaN where blank.
+    ended : bool array (n_units,)
+        Whether an event, the outcome's or that of ``ends``, ended each record.
     exposure : float64 array (rows,) or None
         NaN only where the outcome is blank.
     covariates : dict
@@ -90,16 +102,20 @@ class Panel:
         unit: str,
         time: str,
         treatment: Kind | Sequence[Kind],
-        outcome: str,
+        outcome: str | Event,
         covariates: Iterable[str] = (),
         exposure: str | None = None,
         treated: Label | None = None,
         probability: str | float | Mapping[Any, str | float] | None = None,
         available: str | None = None,
+        cluster: str | None = None,
+        ends: str | None = None,
+        event: bool | None = None,
     ) -> None:
         columns = Columns.named(
-            unit, time, treatment, outcome, covariates, exposure, treated, probability, available
-        )
+            unit, time, treatment, outcome, covariates, exposure, treated, probability, available,
+            cluster, ends, event,
+        )  # fmt: skip
         self._table = table = data if isinstance(data, Table) else Table.of(data, columns)
 
         unit_codes, self.units = read_units(table.cells(columns.unit))
@@ -127,6 +143,12 @@ class Panel:
         self.exposure: np.ndarray | None = None
         if columns.exposure is not None:
             self.exposure = _read_exposure(table, columns.exposure, outcomes)[self.order]
+        self._read_ends()
+        self._cluster_keys = None
+        if columns.cluster is not None:
+            self._cluster_keys = read_clusters(
+                table.cells(columns.cluster), self.order, self.starts
+            )
         self.covariates = self._read_covariates(sort, design)
         if columns.available is not None:
             self._fill_unavailable()
@@ -189,10 +211,28 @@ class Panel:
         """A uint64 hash of each unit's id, the same in every process and on every platform."""
         return hash_ids(self.units)
 
+    @property
+    def cluster_keys(self) -> np.ndarray:
+        """The same of each unit's cluster. Without any, a unit is its own."""
+        return self.keys if self._cluster_keys is None else self._cluster_keys
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """Each unit's cluster, as a number from 0 up."""
+        keys = self._cluster_keys
+        return np.arange(self.n_units) if keys is None else np.unique(keys, return_inverse=True)[1]
+
+    @property
+    def fixed(self) -> bool:
+        """Whether each unit keeps one treatment throughout its rows, as in a parallel trial."""
+        rows = self.assigned
+        follows, values = np.diff(self.unit_of_row[rows]) == 0, self.by_column[rows]
+        return bool(follows.any() and not np.diff(values, axis=0)[follows].any())
+
     def folds(self, k: int) -> np.ndarray:
-        """Return each unit's fold, from 0 to ``k - 1``, which depends on its id alone."""
+        """Return each unit's fold, from 0 to ``k - 1``, which depends on its cluster's id alone."""
         check_whole("The number of folds", k, 1, MAX_PERIODS)
-        return (self.keys % np.uint64(k)).astype(np.int64)
+        return (self.cluster_keys % np.uint64(k)).astype(np.int64)
 
     def sample(self, rows: int) -> np.ndarray:
         """Return the positions of units with about this many rows in all, chosen by their hash."""
@@ -241,18 +281,22 @@ class Panel:
         if unknown := sorted(wanted.keys() - texts):
             raise PanelError(f"Column {self.columns.unit!r} has no unit {listed(unknown)}.")
         chosen = np.array([text in wanted for text in texts])
-        rows = np.repeat(chosen, self.lengths)
-        positions, order = np.unique(self.order[rows], return_inverse=True)
+        return self._part(chosen * self.lengths)
 
-        # Slicing keeps the reading of each column, which a few rows alone might not settle.
-        part = copy.copy(self)
-        part.__dict__.pop("keys", None)
-        part._table, part.order = self._table.take(positions), order
-        part.units, part.starts = self.units[chosen], _offsets(self.lengths[chosen])
-        part.clock, part.treatment = self.clock[rows], self.treatment[rows]
-        part.outcome = self.outcome[rows]
-        part.exposure = None if self.exposure is None else self.exposure[rows]
-        part.covariates = {name: _take(values, rows) for name, values in self.covariates.items()}
+    def with_event(self, event: bool) -> Self:
+        """Return the same panel, with its outcome read as an event or not."""
+        other = copy.copy(self)
+        other.columns = replace(self.columns, event=event)
+        other._read_ends()
+        return other
+
+    def until(self, rows: np.ndarray) -> Self:
+        """Return these sorted rows' units as they were then, before the treatment was chosen."""
+        lengths, units = np.zeros(self.n_units, int), self.unit_of_row[rows]
+        lengths[units] = rows + 1 - self.starts[units]
+        part = self._part(lengths)
+        part.treatment[part.starts[1:] - 1] = part.outcome[part.starts[1:] - 1] = np.nan
+        part.ended[:] = False
         return part
 
     def __len__(self) -> int:
@@ -272,10 +316,15 @@ class Panel:
         ]
         if len(covariates) > 12:
             covariates[10:] = [f"and {len(covariates) - 10:,} more"]
+        ended = f"ends {self.ended.sum():,} records"
+        event = [f"an event that {ended}"] * bool(columns.event)
         lines = {
             "time": f"{columns.time} ({self.time_kind}), {periods} periods per unit",
-            "treatment": ", ".join(treatments),
-            "outcome": _describe(columns.outcome, self.outcome),
+            "treatment": ", ".join(treatments) + "; fixed for each unit" * self.fixed,
+            "outcome": _describe(columns.outcome, self.outcome, *event),
+            "ends": columns.ends and f"{columns.ends} ({ended})",
+            "cluster": columns.cluster
+            and f"{columns.cluster} ({self.clusters.max() + 1:,} in all)",
             "exposure": columns.exposure,
             "probability": columns.probability,
             "available": columns.available and f"{columns.available} ({self.available.mean():.1%})",
@@ -283,6 +332,36 @@ class Panel:
         }
         head = f"Panel of {self.n_units:,} units ({columns.unit}) in {len(self):,} rows"
         return "\n".join([head, *(f"  {k:<12}{text}" for k, text in lines.items() if text)])
+
+    def _part(self, lengths: np.ndarray) -> Self:
+        """So many of each unit's first rows."""
+        chosen = lengths > 0
+        rows = np.arange(len(self)) < np.repeat(self.starts[:-1] + lengths, self.lengths)
+        positions, order = np.unique(self.order[rows], return_inverse=True)
+
+        # Slicing keeps the reading of each column, which a few rows alone might not settle.
+        part = copy.copy(self)
+        for cached in ("keys", "clusters"):
+            part.__dict__.pop(cached, None)
+        part._table, part.order = self._table.take(positions), order
+        part.units, part.starts = self.units[chosen], _offsets(lengths[chosen])
+        part.clock, part.treatment = self.clock[rows], self.treatment[rows]
+        part.outcome, part.ended = self.outcome[rows], self.ended[chosen]
+        part.exposure = None if self.exposure is None else self.exposure[rows]
+        part._cluster_keys = None if self._cluster_keys is None else self._cluster_keys[chosen]
+        part.covariates = {name: _take(values, rows) for name, values in self.covariates.items()}
+        return part
+
+    def _read_ends(self) -> None:
+        """Settle whether the outcome is an event, and which records one has ended."""
+        columns, unit, advice = self.columns, self.unit_of_row, ""
+        if columns.event is None:
+            free = columns.ends is None and columns.exposure is None
+            columns = replace(columns, event=free and looks_like_event(self.outcome, unit))
+            advice = ", or pass event=False if it can recur" * bool(columns.event)
+        self.columns, self.ended = columns, np.zeros(self.n_units, bool)
+        if columns.ending is not None:
+            self.ended = read_ended(self._table.cells(columns.ending), self.order, unit, advice)
 
     def _check_lengths(self) -> None:
         longest = int(self.lengths.argmax())

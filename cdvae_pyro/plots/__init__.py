@@ -9,6 +9,7 @@ from cdvae_pyro.plots.bounds import sensitivity
 from cdvae_pyro.plots.checks import diagnosis, predictive_check, training
 from cdvae_pyro.plots.latents import latent_space
 from cdvae_pyro.plots.population import dose_response, effect_by_covariate, ranked_effects
+from cdvae_pyro.plots.steps import natural_course, strategies
 from cdvae_pyro.plots.units import plan, potential_outcomes, unit_effect
 
 __all__ = [
@@ -16,11 +17,13 @@ __all__ = [
     "dose_response",
     "effect_by_covariate",
     "latent_space",
+    "natural_course",
     "plan",
     "potential_outcomes",
     "predictive_check",
     "ranked_effects",
     "sensitivity",
+    "strategies",
     "training",
     "unit_effect",
 ]

@@ -115,7 +115,7 @@ def plan(draws: Draws, unit: Any, *, prob: float = 0.9, ax: Axes | None = None) 
     codes, units = pd.factorize(draws.rows["unit"])
     names = [spell(name) for name in units]
     if spell(unit) not in names:
-        raise PanelError(f"These draws have no unit {spell(unit)!r}.")
+        raise PanelError(f"These draws, which are for {draws.about}, have no unit {spell(unit)!r}.")
     table = draws.summary(prob)[codes == names.index(spell(unit))]
     steps = table["step"].to_numpy()
     ax = canvas.one(ax)

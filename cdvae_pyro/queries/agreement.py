@@ -13,6 +13,9 @@ from cdvae_pyro.terms import CHUNK_ROWS, Records
 from cdvae_pyro.terms.contrasts import standard_contrasts
 from cdvae_pyro.terms.spikes import find_spikes
 
+#: With fewer, an average's error is not to be trusted, and no slope can say how to meet it.
+FEWEST_EVENTS = 20
+
 
 @torch.no_grad()
 def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
@@ -22,15 +25,18 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     common mean is kept within ``leash`` standard errors of the doubly robust average: it is the
     more precise of the two, but it trusts quiet rows most and is only as right as the likelihood
     (limited translation, Efron and Morris 1971). What separated the members, and the two means,
-    stays in the posterior as variance.
+    stays in the posterior as variance. With clusters, which may share more than the model knows,
+    the mean is no more certain than that average.
     """
     units, asked, averages = records.sample(2 * CHUNK_ROWS), list[tuple[Sides, Tensor]](), []
     contrasts = standard_contrasts(records.encoding.treatment)
     rows, scores = gather(posterior, records, [contrast.sides for contrast in contrasts], units)
     ordinary = ~np.isin(rows, find_spikes(records.panel))
+    discrete = records.encoding.outcome.link.discrete
     for contrast, own in zip(contrasts, (each.take(ordinary) for each in scores), strict=True):
         if (
             not own.obstacle(contrast.names)
+            and (not discrete or _events(own.outcome[own.supported]) >= FEWEST_EVENTS)
             and np.isfinite(average := own.terms("all").average()).all()
         ):
             used = torch.zeros(len(records.panel), dtype=torch.bool)
@@ -58,6 +64,8 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     for ((layer, output), *_), move in zip(parts[1:], moves[..., 0].T, strict=True):
         layer.weight[:, 0, output] += move
     doubt = means.var(0, correction=0) + (robust - common) ** 2 * float(np.isfinite(leash))
+    if records.panel.columns.cluster is not None:
+        doubt += (error**2 - (slopes @ reach).diagonal(dim1=1, dim2=2).mean(0)).clamp(min=0)
     kept = roots.any(-1).any(0)
     added = roots.new_zeros(*roots.shape[:2], len(doubt))
     added[:, at] = gain * doubt.sqrt()
@@ -66,6 +74,11 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
     sizes, axes = torch.linalg.eigh(wider @ wider.mT)
     roots[:, kept] = (axes * sizes.clamp(min=0).sqrt()[:, None]) @ axes.mT
     return torch.cat([roots, responses], -1).float()
+
+
+def _events(outcomes: np.ndarray) -> int:
+    """How many of these whole numbers are not the commonest."""
+    return len(outcomes) - int(np.unique(outcomes, return_counts=True)[1].max())
 
 
 def _means(

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from cdvae_pyro.arguments import check_choice
 from cdvae_pyro.errors import PanelError, SettingError
-from cdvae_pyro.panel.columns import listed, unknown_column
+from cdvae_pyro.panel.columns import listed
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.dose_scores import DoseScores, Moments
+from cdvae_pyro.queries.groups import grouped
 from cdvae_pyro.queries.held_out import HeldOut
 from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.scores import Average, Scale, Scores, Target, Terms
@@ -73,7 +74,7 @@ class Gathering:
     def scores(self, records: Records) -> tuple[np.ndarray, list[Scores | DoseScores]]:
         """The sorted positions of those rows, and their scores for each contrast."""
         positions = torch.cat(self._rows).numpy()
-        unit = records.panel.unit_of_row[positions]
+        unit = records.panel.clusters[records.panel.unit_of_row[positions]]
         joined = ([torch.cat(x).numpy() for x in zip(*own, strict=True)] for own in self._found)
         kinds = (DoseScores if dose else Scores for dose in self._dosed)
         return positions, [own(unit, *columns) for own, columns in zip(kinds, joined, strict=True)]
@@ -106,11 +107,12 @@ def check_target(kind: Treatment, contrast: Contrast, target: Target) -> None:
         )
 
 
-def _check_scale(scale: Scale, target: Target, panel: Panel) -> None:
+def check_scale(scale: Scale, target: Target, panel: Panel, risk: bool = False) -> None:
+    """Refuse a scale that is unknown, or that this outcome lacks unless it is a ``risk``."""
     check_choice("scale", scale, get_args(Scale))
     if scale == "ratio" and target == "overlap":
         raise SettingError("scale='ratio' needs target='all' or 'treated'.")
-    if scale == "ratio" and (negative := panel.outcome < 0).any():
+    if scale == "ratio" and not risk and (negative := panel.outcome < 0).any():
         raise SettingError(
             f"scale='ratio' needs an outcome that is never negative, but {panel.columns.outcome!r} "
             f"is in {panel.where(int(negative.argmax()))}."
@@ -128,21 +130,14 @@ def average_table(
 ) -> pd.DataFrame:
     """A row for each contrast and group, over its supported complete rows."""
     panel, kind = records.panel, records.encoding.treatment
-    if not isinstance(by, str | None):
-        raise SettingError(f"by must be the name of one column, not {by!r}.")
-    if by is not None and by not in panel.frame.columns:
-        raise unknown_column(by, list(panel.frame.columns))
     for contrast in contrasts:
         check_target(kind, contrast, target)
-    _check_scale(scale, target, panel)
+    check_scale(scale, target, panel)
     asked, outcome = [contrast.sides for contrast in contrasts], records.encoding.outcome
     rows, scores = gather(posterior, records, asked, apart=scale == "ratio")
     index, groups = pd.Index([target], name="target"), [np.arange(len(rows))]
     if by is not None:
-        codes, labels = pd.factorize(panel.frame[by], sort=True, use_na_sentinel=False)
-        index, codes = pd.Index(labels, name=by), codes[panel.order][rows]
-        bounds = np.cumsum(np.bincount(codes, minlength=len(index)))[:-1]
-        groups = np.split(np.argsort(codes, kind="stable"), bounds)
+        index, groups = grouped(panel.frame, by, panel.order[rows])
     if len(contrasts) > 1:
         names = pd.Index(list(map(str, contrasts)), name="contrast")
         index = names if by is None else pd.MultiIndex.from_product([names, index])
@@ -174,11 +169,11 @@ def average_table(
         raise PanelError(
             f"No average effect of {panel.columns.title!r}: {reasons[index[0]]}, among "
             f"{scores[0].count('all'):,} supported rows with a treatment and an outcome. "
-            "fit.diagnose(panel) shows where overlap is lacking."
+            "fit.diagnose(panel) shows where overlap is lacking, and plan= compares strategies."
         )
     table = pd.DataFrame(lines, index, COLUMNS)
     table.attrs["unsupported"] = int(np.any([~own.supported for own in scores], 0).sum())
-    table.attrs |= {"reasons": reasons, "confounding": posterior.confounding, "adjustment": moves}
+    table.attrs |= {"reasons": reasons, "adjustment": moves, **posterior.attrs}
     return table
 
 
@@ -213,7 +208,7 @@ def dose_table(
         )
         lines.append((*found, len(own.unit), own.supported.mean()))
     table = pd.DataFrame(lines, pd.Index(values.astype(float), name=name), [*COLUMNS, "supported"])
-    table.attrs["confounding"] = posterior.confounding
+    table.attrs |= posterior.attrs
     means = [] if other else ["estimate", "lower", "upper"]
     return table.assign(**{column: table[column].clip(*outcome.link.bounds) for column in means})
 

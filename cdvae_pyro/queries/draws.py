@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from cdvae_pyro.arguments import MOST_VALUES, check_prob, check_size
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
+from cdvae_pyro.queries.groups import grouped
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -57,6 +58,16 @@ def summarise(
     return np.column_stack([shift + scale * mean, scale * sd, *interval, positive])
 
 
+class Planned(NamedTuple):
+    """What draws hold besides, if their rows are each unit's steps under a plan."""
+
+    #: Each unit's last row in the table.
+    latest: pd.DataFrame
+    #: The share of its spread that each row kept, when the noise of simulation was taken out.
+    kept: np.ndarray
+    cumulative: Draws | None
+
+
 @methods_in_float32
 class Draws:
     """Joint posterior draws of an effect or an outcome, in the outcome's own units.
@@ -77,6 +88,8 @@ class Draws:
         Whether the training data can speak for each row.
     confounding : {"none", "lasting"}
         Whether the values are adjusted for lasting traits that drive treatment.
+    about : str
+        Whom they are about, if an event can end a record.
     """
 
     def __init__(
@@ -87,12 +100,13 @@ class Draws:
         count: int,
         source: Chunks | np.ndarray,
         units: tuple[float, float] = (0.0, 1.0),
-        cumulative: Draws | None = None,
+        planned: Planned | None = None,
         confounding: str = "none",
+        about: str = "all units",
     ) -> None:
         self.name, self.rows, self.supported, self.confounding = name, rows, supported, confounding
-        self._count, (self._shift, self._scale), self._cumulative = count, units, cumulative
-        self._source = source
+        self._count, (self._shift, self._scale), self._planned = count, units, planned
+        self._source, self.about = source, about
         if callable(source) and len(rows) * count <= MOST_VALUES:
             for positions, values in source():
                 if callable(self._source):
@@ -133,19 +147,62 @@ class Draws:
             statistics[positions, : mean.shape[1]] = self._shift + self._scale * mean
         columns = dict(zip(STATISTICS, statistics.T, strict=True))
         table = self.rows.assign(**columns, supported=self.supported)
-        table.attrs["confounding"] = self.confounding
+        table.attrs = {"confounding": self.confounding, "about": self.about}
         return table
 
     def cumulative(self) -> Draws:
-        """For a plan or a forecast, the running total over its steps."""
-        if self._cumulative is None:
+        """For a plan or a forecast, the running total over its steps. For an event, the risk."""
+        if self._planned is None or self._planned.cumulative is None:
             raise SettingError("Only the results of plan_effect and forecast can be accumulated.")
-        return self._cumulative
+        return self._planned.cumulative
+
+    def population(self, by: str | None = None, prob: float = 0.9) -> pd.DataFrame:
+        """For a plan or a forecast, the mean over its units at each step, taken within each draw.
+
+        Parameters
+        ----------
+        by : str, optional
+            Any column of the panel's table, for one mean per value in the units' last rows.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``estimate, se, lower, upper, units``, and the share of those that is ``supported``.
+        """
+        check_prob(prob)
+        if self._planned is None or callable(self._source):
+            raise SettingError("Only the results of plan_effect and forecast have a population.")
+        latest, kept, _ = self._planned
+        values, every = self._source[:, : self._count], np.arange(len(latest))
+        centre = values.mean(1, keepdims=True)
+        # The noise that was taken out of each row averages away by itself.
+        values = np.c_[centre + (values - centre) / kept[:, None], self._source[:, self._count :]]
+        values, supported = (
+            values.reshape(len(every), -1, values.shape[1]),
+            self.supported.reshape(len(every), -1),
+        )
+
+        def mean_of(units: np.ndarray) -> pd.DataFrame:
+            means = values[units].mean(0)
+            found = summarise(means[:, : self._count], prob)[:, :4]
+            found[:, : means.shape[1] - self._count] = means[:, self._count :]
+            steps = pd.RangeIndex(1, len(found) + 1, name="step")
+            table = pd.DataFrame(found, steps, ["estimate", "se", "lower", "upper"])
+            return table.assign(units=len(units), supported=supported[units].mean(0))
+
+        if by is None:
+            table = mean_of(every)
+        else:
+            labels, groups = grouped(latest, by, every)
+            table = pd.concat(map(mean_of, groups), keys=labels)
+        table.attrs = {"confounding": self.confounding, "about": self.about}
+        return table
 
     def __repr__(self) -> str:
         unsupported = int((~self.supported).sum())
         note = f", {unsupported:,} unsupported" if unsupported else ""
         note += ", adjusted for lasting traits" * (self.confounding == "lasting")
+        note += f", for {self.about}" * (self.about != "all units")
         return f"Draws({self.name}: {self._count:,} draws × {len(self.rows):,} rows{note})"
 
     def _chunks(self) -> Iterable[tuple[np.ndarray | slice, np.ndarray]]:

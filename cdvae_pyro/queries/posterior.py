@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cdvae_pyro.guides.amortised import Given
+from cdvae_pyro.guides.standing import heard_ending
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
 from cdvae_pyro.models.decoder import Theta
 from cdvae_pyro.models.lasting import moved
@@ -49,6 +51,11 @@ class Posterior:
     def confounding(self) -> str:
         """What results allow for besides the history: ``"lasting"`` traits, or ``"none"``."""
         return "none" if self.ensemble.model.lasting is None else "lasting"
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """What every result says of itself: that, and whom it is about."""
+        return {"confounding": self.confounding, "about": self.blueprint.encoding.columns.about}
 
     def judge(self, batch: Batch) -> Judge:
         """What the training data can speak for in these rows."""
@@ -144,6 +151,8 @@ class Posterior:
                 [0 * s.observed.offset for s in factual.sides] if certain else factual.departures()
             )
             latent = belief.sample(noise[..., own], moves)
+            if given == "all" and model.transition.ending is not None:
+                latent = latent + heard_ending(member.guide, batch, records.panel.ended[units])
             if model.lasting and law:
                 traits = model.lasting.traits(law, batch, given)
                 decoded = moved(factual, law.kind, traits, theta.get("doubt"))

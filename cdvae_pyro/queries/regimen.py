@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cdvae_pyro.arguments import check_whole
+from cdvae_pyro.arguments import MOST_STEPS, check_whole
 from cdvae_pyro.errors import SettingError
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms import Encoding, Records
@@ -21,8 +21,6 @@ from cdvae_pyro.terms.treatment import Treatment
 Rule = Callable[[pd.DataFrame], Any]
 #: One sequence for all units, one for each unit, either of those for each treatment, or a rule.
 type Plan = ArrayLike | Shift | pd.DataFrame | Mapping[Any, Any] | Rule
-
-MOST_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -59,16 +57,34 @@ class Regimen:
 
 
 def read_plans(
-    kind: Treatment, panel: Panel, plans: Mapping[str, Plan], known: dict, horizon: int | None
+    kind: Treatment,
+    panel: Panel,
+    plans: Mapping[str, Plan],
+    known: dict,
+    horizon: int | None,
+    default: int | None = None,
 ) -> tuple[int, list[Setting | Rule]]:
     """The number of steps that these and any ``known`` tables agree on, and each plan."""
     fixed = {n: _setting(n, plan, kind, panel) for n, plan in plans.items() if not callable(plan)}
     tables = [*((name, setting.add[..., 0]) for name, setting in fixed.items()), *known.items()]
+    if horizon is None and not any(table.ndim for _, table in tables):
+        horizon = default and min(default, MOST_STEPS)
     steps = _horizon(tables, horizon)
     return steps, [
         plan if callable(plan) else Setting(*(x.expand(panel.n_units, steps, -1) for x in fixed[n]))
         for n, plan in plans.items()
     ]
+
+
+def follow(
+    rule: Rule, encoding: Encoding, units: pd.Index, step: int, seen: tuple, coins: np.ndarray
+) -> Setting:
+    """What a rule sets for each row of a :func:`situation`, by ``(column, row)`` uniform coins."""
+    answer = rule(situation(encoding, units, step, *seen))
+    setting = read_settings(encoding.treatment, "A rule's answer", answer, coins)
+    if setting.add.shape[:-1] not in ((), (len(units),)):
+        raise SettingError("A rule must return one treatment for each row of its frame.")
+    return Setting(*(x.expand(len(units), -1) for x in setting))
 
 
 def situation(
@@ -99,6 +115,8 @@ def situation(
 
 
 def _setting(name: str, plan: Any, kind: Treatment, panel: Panel) -> Setting:
+    if isinstance(plan, Setting):
+        return plan
     if not by_column(kind, plan):
         if isinstance(plan, Mapping) and any(key in kind.names for key in plan):
             return read_settings(kind, name, plan)  # which says what else it names

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyro
 import torch
 from pyro.distributions import Normal, Uniform
@@ -16,25 +15,42 @@ from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cdvae_pyro.arguments import check_draws, check_size
-from cdvae_pyro.errors import SettingError
+from cdvae_pyro.arguments import check_draws
+from cdvae_pyro.errors import PanelError
 from cdvae_pyro.models.cdvae import Row
+from cdvae_pyro.models.decoder import Theta
 from cdvae_pyro.queries.drawn import Drawn, with_means
-from cdvae_pyro.queries.draws import Draws
 from cdvae_pyro.queries.handlers import Draw, Policy, Redraw, by_quantile
 from cdvae_pyro.queries.posterior import Posterior
-from cdvae_pyro.queries.regimen import Plan, Regimen, Rule, situation
+from cdvae_pyro.queries.regimen import Plan, Regimen, Rule, follow
 from cdvae_pyro.queries.support import Judge
 from cdvae_pyro.seeding import isolated
 from cdvae_pyro.terms import CHUNK_ROWS, Batch, Records
-from cdvae_pyro.terms.contrasts import Setting, read_settings
+from cdvae_pyro.terms.contrasts import Setting
 from cdvae_pyro.terms.covariates import carry_forward
 from cdvae_pyro.terms.history import History
 
-#: Paths per draw of an expectation: two mirrored pairs, whose gap measures the Monte Carlo error.
-COPIES = 4
-#: A step is supported if at least this share of its paths stayed within the data's support.
-LEAST_SUPPORT = 0.9
+
+class Paths(NamedTuple):
+    """One member's paths under a plan, ``(draw, copy, unit, step)``, as if no record ended."""
+
+    #: Expected outcomes or, for one copy, what :func:`with_means` gives in place of the copies.
+    outcomes: Tensor
+    #: The chance that an event ends the record in each step, if it gets there.
+    hazards: Tensor
+    #: The share of each unit's paths that is still within support, and the first path.
+    within: Tensor
+    first: Batch
+
+    @property
+    def reached(self) -> Tensor:
+        """The chance that the record gets to each step."""
+        return pad((1 - self.hazards[..., :-1]).cumprod(-1), (1, 0), value=1.0)
+
+    @property
+    def endings(self) -> Tensor:
+        """The chance that it ends there."""
+        return self.reached * self.hazards
 
 
 @dataclass
@@ -56,21 +72,13 @@ class Rollout:
         check_draws(self.draws, self.seed)
         self.regimen = Regimen.read(self.records, self.plans, self.known, self.horizon)
         self._held = self.posterior.support.outcomes(self.records.encoding)
-
-    def forecast(self, name: str) -> Draws:
-        """Outcomes under the only plan, noise included."""
-        values, supported = self._simulate(copies=1)
-        scale = self.records.encoding.outcome
-        if len(values) > 1:
-            values = np.concatenate([values[:1], values[1:].mean(-1, keepdims=True)], -1)
-        outcomes = values[0].astype(np.float64) * scale.scale + scale.shift
-        return self._result(name, outcomes, outcomes.cumsum(1), supported)
-
-    def expectation(self, name: str) -> Draws:
-        """The expected outcome under the first plan, minus that under any second."""
-        (pairs, supported), scale = self._simulate(COPIES), self.records.encoding.outcome
-        pairs = pairs.astype(np.float64) * scale.scale + scale.shift * (len(self.plans) == 1)
-        return self._result(name, _expectation(pairs), _expectation(pairs.cumsum(2)), supported)
+        #: The positions of the units that have a future.
+        self.units = np.flatnonzero(~self.records.panel.ended)
+        if not len(self.units):
+            raise PanelError(
+                f"An event in {self.records.encoding.columns.ending!r} has ended every record "
+                "here, so there is nothing to plan. Leave out the rows from which to plan on."
+            )
 
     @cached_property
     def _today(self) -> np.ndarray:
@@ -80,7 +88,8 @@ class Rollout:
         return np.isnan(panel.by_column[last]).all(1) & np.isnan(panel.outcome[last])
 
     @cached_property
-    def _times(self) -> tuple[np.ndarray, np.ndarray]:
+    def times(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each ``(unit, step)`` as the time column would write it, and on the clock."""
         panel, today = self.records.panel, self._today
         times = panel.future_times(self.regimen.horizon, self.records.encoding.calendar.step)
         last = panel.starts[1:][today] - 1
@@ -96,33 +105,10 @@ class Rollout:
         panel = self.records.panel
         return torch.from_numpy(carry_forward(panel.outcome, panel)[panel.starts[1:] - 1])
 
-    @torch.no_grad()
-    def _simulate(self, copies: int) -> tuple[np.ndarray, np.ndarray]:
-        """Values ``(kind, unit, step, draw)``, and whether each ``(unit, step)`` is supported.
-
-        The kinds are the mirrored pairs of copies or, for one copy, what :func:`with_means` gives.
-        """
-        panel, horizon = self.records.panel, self.regimen.horizon
-        check_size(10 * panel.n_units * horizon, self.draws, "Ask for fewer draws, units or steps.")
-        kinds = copies // 2 or 1 + self.records.encoding.outcome.link.exponential
-        values = np.empty((kinds, panel.n_units, horizon, self.draws), np.float32)
-        within = np.zeros((len(self.regimen.plans), panel.n_units, horizon))
-        for own, drawn in self._pieces(copies):
-            runs = [self._run(drawn, plan, copies) for plan in self.regimen.plans]
-            results, shares, paths = zip(*runs, strict=True)
-            result = results[0] if len(results) == 1 else results[0] - results[1]
-            if len(results) > 1 and drawn.disagreement:
-                result += drawn.disagreement.by_step(list(paths), drawn.theta)[:, None]
-            # Copy c mirrors copy c + copies / 2.
-            result = result.unflatten(1, (min(copies, 2), -1)).mean(1)
-            values[:, drawn.units, :, own] = result.permute(1, 2, 3, 0).numpy()
-            within[:, drawn.units] += np.stack(shares) * len(result) / self.draws
-        return values, within.min(0) >= LEAST_SUPPORT
-
-    def _pieces(self, copies: int) -> Iterator[tuple[slice, Drawn]]:
+    def pieces(self, copies: int) -> Iterator[tuple[slice, Drawn]]:
         """Each serving member's draws for a few units at a time, so that their paths stay few."""
         posterior, records = self.posterior, self.records
-        groups = np.flatnonzero(self._today), np.flatnonzero(~self._today)
+        groups = self.units[self._today[self.units]], self.units[~self._today[self.units]]
         splits = (posterior.split(records, True, 8_000_000 // self.draws, own) for own in groups)
         for only, chunk in chain(*splits):
             serving = len(posterior.members) if only is None else 1
@@ -130,8 +116,10 @@ class Rollout:
             for units in np.array_split(chunk, min(math.ceil(paths / CHUNK_ROWS), len(chunk))):
                 yield from posterior.drawn(records, units, "all", self.draws, self.seed, only)
 
-    def _run(self, drawn: Drawn, plan: Setting | Rule, copies: int) -> tuple[Tensor, Tensor, Batch]:
-        """A plan's ``(draw, copy, unit, step)`` values, the share within support, and a first path.
+    def run(
+        self, drawn: Drawn, plan: Setting | Rule, copies: int, news: Tensor | None = None
+    ) -> Paths:
+        """Simulate a plan, with any ``(step, draw, side, trait)`` ``news`` added to the traits.
 
         Every random number follows from the step alone, so all plans meet the same futures.
         """
@@ -140,31 +128,49 @@ class Rollout:
         history, row, latent, treated = self._start(drawn, copies, today)
         previous = treated, self._last_outcome[units, None].expand(draws, -1, -1)
         within, noise = torch.tensor(True), by_quantile(mirrored=copies > 1)
-        values, shares, first = [], [], []
+        values, hazards, shares, first = [], [], [], []
         with isolated(*drawn.key[:2]):
             theta = drawn.theta | model.transition.draw_weights(draws)
         if "traits" in theta:
             theta["traits"] = torch.cat([theta["traits"]] * copies, 1)
-            theta["standing"] = torch.cat([drawn.standing] * copies, 1)
-        for step, clock in enumerate(self._times[1][units].T):
+        theta["standing"] = torch.cat([drawn.standing] * copies, 1)
+        # The paths of an event are those on which it has not happened yet.
+        outcomes = (
+            (lambda site: torch.zeros(site["fn"].batch_shape)) if encoding.columns.event else noise
+        )
+        for step, clock in enumerate(self.times[1][units].T):
             recorded = today and not step
             history, now = self._next(history, row.batch, units, step, clock, recorded)
             at = replace(drawn, theta=theta | {"layer": self._shocked(drawn, step)})
+            if news is not None:
+                at.theta.update(self._informed(theta, news, step))
             choose = partial(self._treat, plan, at, now, units, step, previous, noise)
             policy = Policy(choose, list(self._known(units, step, clock)))
-            redrawn = Redraw(x=(lambda site: site["value"].clone()) if recorded else noise, y=noise)
+            redrawn = Redraw(
+                x=(lambda site: site["value"].clone()) if recorded else noise, y=outcomes
+            )
             with isolated(*drawn.key, step), Redraw(u=noise):
                 latent = latent if recorded else model.latent.after(latent)
                 row = at.run_on(now, latent, row, policy, redrawn, fill=False)
             scale = encoding.outcome
             previous = row.batch.treatment, scale.shift + scale.scale * row.batch.outcome.double()
             values.append(row.outcome.mean if copies > 1 else torch.cat(with_means(row), 1))
+            hazards.append(model.hazard(row, at.theta))
             judge = Judge(self.posterior.support, row.batch, model.propensity)
             within = within & judge(row.batch.treatment, policy.changed)
             shares.append(within.view(draws * copies, -1).float().mean(0))
             first.append(row.batch.map(lambda field: field[0, : len(drawn.units)].clone()))
-        found = torch.cat(values, -1).unflatten(1, (-1, len(drawn.units)))
-        return found, torch.stack(shares, -1), Batch.in_turn(first)
+        found = (torch.cat(x, -1).unflatten(1, (-1, len(drawn.units))) for x in (values, hazards))
+        return Paths(*found, torch.stack(shares, -1), Batch.in_turn(first))  # type: ignore[call-arg]
+
+    def _informed(self, theta: Theta, news: Tensor, step: int) -> Theta:
+        """The traits with a step's news. Its covariates follow those of the step before."""
+        now, before = news[step, :, None, None, ..., None], news[step - 1, :, None, None, 0]
+        traits = theta.get("traits", 0 * now)
+        return {
+            "traits": traits + pad(now, (0, traits.shape[-1] - 1)),
+            "standing": theta["standing"] + before / self.records.encoding.outcome.spread,
+        }
 
     def _start(self, drawn: Drawn, copies: int, today: bool) -> tuple[History, Row, Tensor, Tensor]:
         """Each unit's last history, row and u, and the treatments before its plan, as paths.
@@ -257,54 +263,10 @@ class Rollout:
             ids = self.records.panel.units.take(np.tile(units, len(x)))
             seen = x.flatten(0, 2), kind.split(w).flatten(0, 2), y.flatten()
             coins = sample("coins", Uniform(torch.zeros(shape), 1, False), 0).flatten(0, 2).T
-            answer = plan(situation(encoding, ids, step + 1, *seen))
-            setting = read_settings(kind, "A rule's answer", answer, coins.numpy())
-            if setting.add.shape[:-1] not in ((), (len(ids),)):
-                raise SettingError("A rule must return one treatment for each row of its frame.")
-            setting = Setting(*(x.expand(len(ids), -1).reshape(shape) for x in setting))
+            setting = follow(plan, encoding, ids, step + 1, seen, coins.numpy())
+            setting = Setting(*(values.reshape(shape) for values in setting))
         if not setting.fixed:
             w = sample(
                 "natural", drawn.member.model.propensity(encoding.with_covariates(now, x)), 1
             )
         return encoding.permitted(setting.of(kind, w), x), setting.changed
-
-    def _result(
-        self, name: str, values: np.ndarray, totals: np.ndarray, supported: np.ndarray
-    ) -> Draws:
-        panel, horizon = self.records.panel, self.regimen.horizon
-        labels = {"unit": panel.units.repeat(horizon), "time": self._times[0].ravel()}
-        rows = pd.DataFrame(labels).assign(step=np.tile(np.arange(1, horizon + 1), panel.n_units))
-
-        def draws(label: str, array: np.ndarray, cumulative: Draws | None) -> Draws:
-            flat = array.reshape(len(rows), -1)
-            return Draws(
-                label,
-                rows,
-                supported.ravel(),
-                self.draws,
-                flat,
-                (0, 1),
-                cumulative,
-                self.posterior.confounding,
-            )
-
-        return draws(name, values, draws(f"cumulative {name}", totals, None))
-
-
-def _expectation(pairs: np.ndarray) -> np.ndarray:
-    """Average two independent estimates of each draw, and take their noise out of the spread.
-
-    Half their gap is distributed as the error of their mean. The draws are drawn toward their
-    centre until that much variance is gone, all but what the centre itself retains. Where a few
-    wild draws make up that variance, the others are left as they are.
-    """
-    values, count = pairs.mean(0), pairs.shape[-1]
-    squares = ((pairs[0] - pairs[1]) / 2) ** 2
-    noise = squares.mean(-1, keepdims=True)
-    # How many draws carry the noise, which is a third of them if it is normal.
-    carrying = count * noise**2 / (squares**2).mean(-1, keepdims=True).clip(min=1e-300)
-    noise = noise * (20 * (carrying - 2) / count).clip(0, 1)
-    centre, variance = values.mean(-1, keepdims=True), values.var(-1, keepdims=True)
-    wanted = (variance - noise).clip(min=0) + noise / count
-    kept = np.divide(wanted, variance, out=np.ones_like(variance), where=variance > 0)
-    return centre + np.sqrt(kept.clip(max=1)) * (values - centre)

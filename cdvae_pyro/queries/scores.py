@@ -30,6 +30,7 @@ Ratio = tuple[np.ndarray, np.ndarray]
 class Terms(NamedTuple):
     """An average as a function of some ratios, and what says how far a bias would move it."""
 
+    #: Each row's unit or, if there are any, its cluster.
     unit: np.ndarray
     ratios: list[Ratio]
     #: Each row's outcome less its expectation, and its :meth:`HeldOut.selection`.
@@ -105,10 +106,12 @@ class Terms(NamedTuple):
 def too_few(unit: np.ndarray, rows: dict[str, np.ndarray]) -> str:
     """Why these rows allow no average, or nothing. One unit cannot show how units differ."""
     if len(np.unique(unit)) == 1:
-        return "all supported rows belong to one unit, and errors are taken between units"
+        return "all supported rows belong to one unit or cluster, and errors are taken between them"
     for name, own in rows.items():
         if (units := len(np.unique(unit[own]))) < 2:
-            return f"{('no unit has', 'only one unit has')[units]} a supported row {name}"
+            return (
+                f"{('no unit has', 'only one unit or cluster has')[units]} a supported row {name}"
+            )
     return ""
 
 

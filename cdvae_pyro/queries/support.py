@@ -55,7 +55,8 @@ class CommonSupport:
     #: either side, or tenfold under a log link. No arm occurs beyond. Other inputs are unbounded.
     reach: Tensor  # (2, input)
     #: Whether rows with no earlier outcome can be adjusted. They cannot where the outcome is so
-    #: persistent that nearly all of what sets it, and perhaps the treatment, is then unseen.
+    #: persistent that nearly all of what sets it, and perhaps the treatment, is then unseen;
+    #: unless that was randomised, or is fixed for each unit and so chosen nowhere else.
     adjusts_first: bool
     #: For each dose, how far below and above the propensity's centre it occurs, in its spreads.
     surprises: tuple[tuple[float, float], ...]
@@ -67,7 +68,9 @@ class CommonSupport:
     @torch.no_grad()
     def learn(cls, records: Records, propensity: Propensity) -> Self:
         """Count the arms in a training panel."""
-        encoding, occurs, extremes = records.encoding, _occurs(_counts(records)), []
+        # Rows that one decision gave their treatment say no more than one would.
+        encoding, alike = records.encoding, records.shared_treatment
+        occurs, extremes = _occurs(np.ceil(_counts(records) / alike)), []
         at, scale, size = encoding.inputs.positions, encoding.outcome, occurs.shape[-1]
         watched = at(Covariates, NormalScores, Trend) + at(OutcomeLags, column=0)
         spans = [range(span.start, span.stop) for c, span in encoding.spans() if c.width > 1]
@@ -95,17 +98,20 @@ class CommonSupport:
             cells = ((received == arm) * (size + 1) + previous)[rows, None] * len(own)
             cells = (cells + np.arange(len(own))) * shape[-1] + bins[rows][:, own]
             counts = np.bincount(cells.ravel(), None, math.prod(shape)).reshape(shape)
-            cuts.append(_both_tails(counts))
+            cuts.append(_both_tails(counts / alike))
+        designed = encoding.fixed or encoding.columns.probability is not None
         return cls(
             torch.from_numpy(occurs),
             columns,
             torch.tensor(np.stack(cuts, 2)).float(),
             _reach(torch.cat(extremes), encoding),
             # A hurdle's rows have no earlier amount for as long as they are zero.
-            scale.link.hurdle or scale.first_spread <= WORST_FIRST_SPREAD * scale.spread,
+            designed
+            or scale.link.hurdle
+            or scale.first_spread <= WORST_FIRST_SPREAD * scale.spread,
             tuple(_extent(torch.cat(own)) for own in zip(*errors, strict=True)),
             levels,
-            tuple(_dose_cuts(own, levels) for own in zip(*dosed, strict=True)),
+            tuple(_dose_cuts(own, levels, alike) for own in zip(*dosed, strict=True)),
         )
 
     def outcomes(self, encoding: Encoding) -> tuple[float, float]:
@@ -180,7 +186,7 @@ class Judge:
         bounded = (support.reach[1] < 1e30).nonzero()[:, 0]
         near = ((x := batch.read(bounded)) == x.clamp(*support.reach[:, bounded])).all(-1)
         adjusted = ~batch.first | support.adjusts_first
-        chances = self.propensity.encoding.chances(batch.covariates)
+        chances = self.propensity.encoding.chances(batch)
         found = self._regions() if chances is None else chances > 0
         return (found | ~self.available[..., None]) & (near & adjusted)[..., None]
 
@@ -225,13 +231,13 @@ def _extent(errors: Tensor) -> tuple[float, float]:
     return math.floor(8 * low) / 8, math.ceil(8 * high) / 8
 
 
-def _dose_cuts(chunks: Sequence[tuple[Tensor, Tensor]], levels: Tensor) -> Tensor:
+def _dose_cuts(chunks: Sequence[tuple[Tensor, Tensor]], levels: Tensor, alike: float) -> Tensor:
     """From the ``(row, column)`` bins and the scores of the rows that had a dose."""
     bins, scores = map(torch.cat, zip(*chunks, strict=True))
     shape = len(levels) + 1, 1, bins.shape[1], len(CUTS) + 1
     cells = torch.bucketize(scores, levels)[:, None] * shape[2] + torch.arange(shape[2])
     counts = np.bincount((cells * shape[3] + bins).flatten(), None, math.prod(shape))
-    *below, every = counts.reshape(shape).cumsum(0)
+    *below, every = counts.reshape(shape).cumsum(0) / alike
     sides = [np.stack([every - own, own]) for own in below]
     cuts = [[_both_tails(own[::way])[0] for own in sides] for way in (1, -1)]
     return torch.tensor(np.array(cuts)).float()

@@ -60,7 +60,7 @@ def _outcomes(drawn: Drawn, records: Records, held: tuple[float, float], draws: 
     """Run the rows in turn. ``held`` bounds what feeds back."""
     encoding, (members, paths), outcomes = records.encoding, drawn.latent.shape[:2], []
     rows, present = records.rows(drawn.units)
-    own = torch.arange(paths) % len(rows)
+    own, event = torch.arange(paths) % len(rows), encoding.columns.event
 
     def spread(values: Tensor) -> Tensor:
         return values[own].expand(members, paths, *values.shape[1:])
@@ -73,11 +73,14 @@ def _outcomes(drawn: Drawn, records: Records, held: tuple[float, float], draws: 
         for u, *columns in zip(latent.split(1, 2), *(x.split(1, 1) for x in given), strict=True):
             x, elapsed, trend, *rest = map(spread, columns)
             if row is not None:
-                history = encoding.advance(history, row.batch, elapsed, trend, held)
+                # The rows after an event are never seen, and the model knows no history with one.
+                before = replace(row.batch, outcome=0 * row.batch.outcome) if event else row.batch
+                history = encoding.advance(history, before, elapsed, trend, held)
             now = encoding.batch(replace(history, covariates=x), *rest)
             row = drawn.run_on(now, u, row, Redraw(y=afresh), fill=True)
             outcomes.append(with_means(row))
     kinds = (
         torch.cat(each, -1).unflatten(1, (-1, len(rows))) for each in zip(*outcomes, strict=True)
     )
-    return [values.transpose(0, 1).flatten(0, 1)[:draws] for values in kinds]
+    found = [values.transpose(0, 1).flatten(0, 1)[:draws] for values in kinds]
+    return [values * (values.cumsum(-1) == 1) for values in found] if event else found

@@ -28,6 +28,9 @@ class Report(Subject):
     seed : int
     treatment, versus : optional
         The contrast to report on. By default those of :meth:`Fit.contrasts`.
+    plans, horizon : optional
+        Two strategies by their names, as in ``{"early": [1, 0], "late": [0, 1]}``. By default each
+        side of a contrast throughout.
 
     Examples
     --------

@@ -16,13 +16,29 @@ from cdvae_pyro.estimators.mixed import MixedEffects
 from cdvae_pyro.plots.sample import Sample
 from cdvae_pyro.queries.averages import average_table
 from cdvae_pyro.report.blocks import Block, Findings, Picture, Table, Text, as_typed, number
-from cdvae_pyro.report.subject import Subject
+from cdvae_pyro.report.strategies import whole_strategies
+from cdvae_pyro.report.subject import PLOTTED_CONTRASTS, Subject
 from cdvae_pyro.terms.contrasts import Contrast
 
 PREVIEW_ROWS, PREVIEW_COLUMNS = 6, 12
 #: How many units are listed at each end of the ranking, and how many other things are plotted.
-EXTREMES, PLOTTED_COVARIATES, PLOTTED_CONTRASTS = 5, 2, 4
-METHOD = "doubly robust and cross-fitted, with errors clustered by unit."
+EXTREMES, PLOTTED_COVARIATES = 5, 2
+
+
+def _method(subject: Subject) -> str:
+    columns = subject.fit.encoding.columns
+    text = f"doubly robust and cross-fitted, with errors clustered by {columns.cluster or 'unit'}."
+    if columns.ending:
+        text += (
+            f" It is about {columns.about}"
+            + ", so that mean is a hazard" * bool(columns.event)
+            + "."
+        )
+    if subject.fit.encoding.fixed:
+        text += (
+            " Treatment is fixed for each unit: the next section compares the arms at all visits."
+        )
+    return text
 
 
 def average_effect(subject: Subject) -> Iterator[Block]:
@@ -38,7 +54,7 @@ def average_effect(subject: Subject) -> Iterator[Block]:
     untreated, treated = fit.encoding.treatment.columns[0].labels
     yield Text(
         f"This is the mean change in {columns.outcome}, within the same period, when "
-        f"{columns.title} is {treated} rather than {untreated}. It is {METHOD}"
+        f"{columns.title} is {treated} rather than {untreated}. It is {_method(subject)}"
     )
     if left_out := overall.attrs["unsupported"]:
         yield Text(f"It leaves out {left_out:,} rows that have no counterpart in the other arm.")
@@ -65,7 +81,7 @@ def _several_averages(subject: Subject, contrasts: list[Contrast]) -> Iterator[B
     others = " Other treatments stay as observed." * (len(kind.columns) > 1)
     yield Text(
         f"Each line is the mean change in {panel.columns.outcome} within the same period, over the "
-        f"rows that support it.{others} Each is {METHOD}"
+        f"rows that support it.{others} Each is {_method(subject)}"
     )
     table = average_table(fit.posterior, fit.records(panel), contrasts, "all", None, 0.9)
     table.index = pd.Index(map(str, contrasts))
@@ -222,8 +238,12 @@ def data_as_read(subject: Subject) -> Iterator[Block]:
         (columns.unit, "unit", f"{panel.n_units:,} ids", 0),
         (columns.time, "time", f"{panel.time_kind}, {periods} periods per unit", 0),
         *((name, "treatment", *_arms(values, labels)) for (name, labels), values in treatments),
-        (columns.outcome, "outcome", *_reading(panel.outcome)),
+        (columns.outcome, "event" if columns.event else "outcome", *_reading(panel.outcome)),
     ]
+    if columns.ends is not None:
+        roles.append((columns.ends, "end", f"ends {panel.ended.sum():,} records", 0))
+    if columns.cluster is not None:
+        roles.append((columns.cluster, "cluster", f"{panel.clusters.max() + 1:,} ids", 0))
     if panel.exposure is not None:
         roles.append((str(columns.exposure), "exposure", *_reading(panel.exposure)))
     for name, values in panel.covariates.items():
@@ -283,6 +303,7 @@ def _most_related(sample: Sample, effects: np.ndarray, supported: np.ndarray) ->
 SECTIONS: dict[str, Callable[[Subject], Iterator[Block]]] = {
     "The data as read": data_as_read,
     "Average effect": average_effect,
+    "Whole strategies": whole_strategies,
     "Hidden confounding": hidden_confounding,
     "Individual effects": individual_effects,
     "Predictive checks": predictive_checks,

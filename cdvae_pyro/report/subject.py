@@ -4,13 +4,18 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
+
 from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis
+from cdvae_pyro.queries.strategies.standard import Pair, throughout
 from cdvae_pyro.terms.contrasts import Contrast, read_contrasts
 
 #: Averages, the comparison and the diagnosis use units with about this many rows at most.
 MOST_ROWS = 200_000
+#: How many contrasts get plots and strategies of their own.
+PLOTTED_CONTRASTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +29,8 @@ class Subject:
     _: KW_ONLY
     treatment: Any = None
     versus: Any = None
+    plans: Pair | None = None
+    horizon: int | None = None
 
     @cached_property
     def contrasts(self) -> list[Contrast]:
@@ -43,6 +50,19 @@ class Subject:
         return (
             panel.select(panel.units[panel.sample(MOST_ROWS)]) if len(panel) > MOST_ROWS else panel
         )
+
+    @cached_property
+    def strategies(self) -> dict[tuple[str, str], pd.DataFrame]:
+        """By their plans' names, the strategies asked for, or else the first few contrasts'."""
+        records, found = self.fit.records(self.sample), {}
+        standard = (
+            throughout(records, c, self.horizon) for c in self.contrasts[:PLOTTED_CONTRASTS]
+        )
+        for pair in [self.plans] if self.plans else standard:
+            (one, plan), (other, versus) = pair.items()
+            asked = {"plan": plan, "versus": versus, "horizon": self.horizon}
+            found[one, other] = self.fit.average_effect(self.sample, **asked)
+        return found
 
     @cached_property
     def diagnosis(self) -> Diagnosis:

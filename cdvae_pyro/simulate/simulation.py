@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -85,7 +85,7 @@ class Simulation:
     @cached_property
     def panel(self) -> Panel:
         """`frame` as a `Panel`, with every covariate named."""
-        roles = {role: role for role in ("unit", "time", "treatment", "outcome")}
+        roles: dict[str, Any] = {role: role for role in ("unit", "time", "treatment", "outcome")}
         return Panel(self.frame, **roles, covariates=self.covariates)
 
     def new_units(self, n: int = 500, seed: int = 0) -> Simulation:

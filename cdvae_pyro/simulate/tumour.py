@@ -5,6 +5,7 @@ The constants and the rule of treatment are those of the benchmark of Lim, Alaa 
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -97,7 +98,7 @@ class Tumour:
     @cached_property
     def panel(self) -> Panel:
         """``frame`` as a ``Panel`` with two treatments."""
-        roles = {"unit": "unit", "time": "time", "outcome": "volume"}
+        roles: dict[str, Any] = {"unit": "unit", "time": "time", "outcome": "volume"}
         return Panel(self.frame, **roles, treatment=["chemo", "radio"], covariates=["type"])
 
     def volumes(self, rows: ArrayLike, chemo: ArrayLike, radio: ArrayLike) -> np.ndarray:

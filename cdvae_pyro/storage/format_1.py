@@ -39,7 +39,8 @@ def upgraded(contents: Tree) -> Tree:
         "settings": settings | {"confounding": "none"},
         "parts": parts,
         "encoding": {
-            "columns": old["columns"],
+            "columns": old["columns"] | {"event": False},
+            "fixed": False,
             "treatment": _treatment(old),
             "covariates": old["covariates"],
             "calendar": old["calendar"] | {"tolerance": 0.11},
@@ -114,7 +115,7 @@ def _transition(old: Tree, encoding: Tree) -> Tree:
         for covariate, domain in zip(encoding["covariates"], old["domains"], strict=True)
     ]
     noise = {"factors": old["noise_root"], "own": torch.zeros(0)}
-    return {"motions": motions, "regressions": [regression] * any(motions), **noise}
+    return {"motions": motions, "regressions": [regression] * any(motions), "ending": None, **noise}
 
 
 def _inputs(old: Tree) -> Tree:

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from cdvae_pyro.panel.columns import Columns
 from cdvae_pyro.panel.design import arm_chances
@@ -29,6 +30,8 @@ class Encoding:
     calendar: Calendar
     outcome: OutcomeScale
     inputs: Inputs
+    #: Whether every training unit kept one treatment throughout.
+    fixed: bool
 
     @property
     def labels(self) -> list[str]:
@@ -60,14 +63,21 @@ class Encoding:
         kind = self.treatment
         return kind.joined(kind.split(treatment).where(self.available(covariates)[..., None], 0))
 
-    def chances(self, covariates: Tensor) -> Tensor | None:
-        """Each arm's known probability where treatment is available, ``(..., arm)``."""
+    def chances(self, batch: Batch) -> Tensor | None:
+        """Each arm's known probability where treatment is available, ``(..., arm)``.
+
+        A treatment that is fixed for each unit was drawn once, and is then certain.
+        """
         if self.columns.probability is None:
             return None
-        arms, read = self.treatment.columns[0].labels, partial(self._designed, covariates)
+        arms, read = self.treatment.columns[0].labels, partial(self._designed, batch.covariates)
         # Rounding undoes the error of standardising, so that a chance of 0 is none again.
         found = torch.stack(arm_chances(self.columns.probability, arms, read), -1)
-        return found.round(decimals=6).clamp(0, 1).float()
+        found = found.round(decimals=6).clamp(0, 1).float()
+        if not self.fixed:
+            return found
+        kept = one_hot(self.treatment.coded_cell(batch.previous_treatment), len(arms) + 1)
+        return kept[..., :-1] + kept[..., -1:] * found
 
     def _designed(self, covariates: Tensor, source: str | float) -> Tensor:
         """One of the design's columns in its own units, or a number for every row."""

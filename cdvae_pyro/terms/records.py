@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -63,6 +65,7 @@ class Records:
                 outcome_lags,
                 further,
             ),
+            panel.fixed,
         )
         draft = cls._encode(panel, encoding, extra, columns)
         history = draft.flat_history(draft.sample(2 * CHUNK_ROWS))
@@ -73,6 +76,8 @@ class Records:
     def encode(cls, panel: Panel, encoding: Encoding) -> Self:
         """Apply a fit's encoding to any panel."""
         _check_matches(panel, encoding)
+        if panel.columns.event != encoding.columns.event:  # A few units may not show which it is.
+            panel = panel.with_event(bool(encoding.columns.event))
         extra = extra_columns(panel, encoding.outcome.link)
         return cls._encode(panel, encoding, extra, _covariate_columns(panel, encoding.covariates))
 
@@ -127,6 +132,36 @@ class Records:
         """Units with about this many rows in all, chosen by their hash."""
         return np.sort(self.panel.sample(rows))
 
+    @cached_property
+    def cells(self) -> Tensor:
+        """For each row a number from 0 up, which a cluster's rows in one period share."""
+        if self.panel.columns.cluster is None:
+            return torch.arange(len(self.panel))
+        cluster = torch.from_numpy(self.panel.clusters[self.panel.unit_of_row])
+        cell = cluster * (self.encoding.calendar.periods + 1) + self.period
+        return cell.unique(return_inverse=True)[1]
+
+    def sharing(self, rows: np.ndarray, scores: np.ndarray) -> float:
+        """How many of these sorted rows count as one, since a cluster's scores in one period agree.
+
+        It is the design effect of their sum (Moulton 1986), and 1 without clusters.
+        """
+        if self.panel.columns.cluster is None:
+            return 1.0
+        cell = self.cells.numpy()[rows]
+        sums = pd.DataFrame(scores.astype(np.float64)).groupby(cell).sum().to_numpy()
+        return max(float(np.square(sums).sum() / (np.square(scores).sum() + 1e-30)), 1.0)
+
+    @cached_property
+    def shared_treatment(self) -> float:
+        """The :meth:`sharing` of the treatments, less their period's mean."""
+        if self.panel.columns.cluster is None:
+            return 1.0
+        rows = np.flatnonzero(self.panel.assigned & self.panel.available)
+        code = pd.DataFrame(self.encoding.treatment.code(self.treatment[rows]).numpy())
+        usual = code.groupby(self.period.numpy()[rows]).transform("mean")
+        return self.sharing(rows, (code - usual).to_numpy())
+
     def buckets(self, units: np.ndarray | None = None) -> list[np.ndarray]:
         """Units grouped so that padding at most doubles a record, or brings it to 16 rows."""
         units = np.arange(self.panel.n_units) if units is None else units
@@ -145,7 +180,7 @@ def _check_matches(panel: Panel, encoding: Encoding) -> None:
     """Refuse a panel whose columns are not those that the fit learned about."""
     if (given := panel.columns.outcome) != (fitted := encoding.columns.outcome):
         raise PanelError(f"The fit's outcome is {fitted!r}, but this panel's is {given!r}.")
-    for role in ("probability", "available"):
+    for role in ("probability", "available", "cluster", "ends"):
         if (given := getattr(panel.columns, role)) != (fitted := getattr(encoding.columns, role)):
             raise PanelError(
                 f"The fit has {role}={fitted!r} but this panel has {role}={given!r}. Build the "

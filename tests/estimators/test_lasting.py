@@ -66,6 +66,27 @@ def test_a_treatment_does_not_pass_for_its_own_aftermath_in_a_plan(fit, frame):
     assert_allclose(found.groupby("step")["mean"].mean(), 0.5 * 0.3 ** np.arange(4), atol=0.1)
 
 
+def test_a_whole_strategy_loses_its_bias_too(fit, frame):
+    table = fit.average_effect(frame, plan=1, versus=0, horizon=3)
+    truth = 0.5 * np.cumsum(0.3 ** np.arange(3))
+    assert (abs(table.estimate - truth) < 2.5 * table.se).all() and (table.se < 0.15).all()
+    assert (table.estimate - pd.Series(table.attrs["adjustment"]) > truth + 0.3).all()
+
+
+def test_a_covariate_that_goes_with_the_trait_does_not_prolong_an_effect(long_frame, as_panel):
+    rng = np.random.default_rng(0)
+    trait, (x, w) = rng.normal(size=(1600, 1)), np.zeros((2, 1600, 15))
+    for t in range(1, 15):
+        x[:, t] = rng.normal(0.7 * x[:, t - 1] + 0.18 * trait[:, 0], 0.7)
+        w[:, t] = rng.logistic(trait[:, 0] + 0.4 * x[:, t] + 2 * w[:, t - 1] - 1.2) > 0
+    outcome = rng.normal(trait + 0.5 * x + 0.5 * w)
+    frame = long_frame(treatment=w[:, 6:], outcome=outcome[:, 6:], x1=x[:, 6:])
+    fit = cp.MixedEffects(members=2).fit(as_panel(frame))
+    found = fit.plan_effect(frame[frame.unit < 300], [1] * 5, [0] * 5, draws=20).population()
+    assert_allclose(found.estimate, 0.5, atol=0.12)
+    assert np.ptp(found.estimate) < 0.08
+
+
 def test_todays_treatment_tells_only_later_rows(fit, frame):
     few = frame[frame.unit < 10]
     other = few.assign(treatment=few.treatment.mask(few.time == 4, 1 - few.treatment))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cdvae_pyro as cp
-from cdvae_pyro.queries.rollouts import _expectation
+from cdvae_pyro.queries.plans import _expectation
 
 
 @pytest.fixture
@@ -38,6 +38,6 @@ def test_paths_stop_short_of_exploding_and_are_then_unsupported(fitted):
 
 def test_one_wild_path_does_not_drag_a_plans_other_draws_along():
     pairs = np.random.default_rng(0).normal(size=(2, 1, 400))
-    assert _expectation(pairs).std() < 0.5 * pairs.mean(0).std()
+    assert _expectation(pairs)[0].std() < 0.5 * pairs.mean(0).std()
     pairs[0, 0, 0] = 1e9
-    np.testing.assert_allclose(_expectation(pairs), pairs.mean(0), atol=1e-6)
+    np.testing.assert_allclose(_expectation(pairs)[0], pairs.mean(0), atol=1e-6)

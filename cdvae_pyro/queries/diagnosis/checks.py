@@ -40,7 +40,7 @@ def diagnose(
     encoding, parts = records.encoding, posterior.held_out(records, records.sample(rows))
     contrasts, adjusted = standard_contrasts(encoding.treatment), posterior.confounding != "none"
     gathering = Gathering(encoding.treatment, [contrast.sides for contrast in contrasts])
-    found = Measurements.take(posterior, map(gathering.add, parts) if adjusted else parts, seed)
+    found = Measurements.take(records, map(gathering.add, parts) if adjusted else parts, seed)
     if not len(found.treatment):
         raise PanelError(
             "No row has both a treatment and an outcome, so there is nothing to check."
@@ -52,7 +52,9 @@ def diagnose(
         own = replace(found, **{name: getattr(found, name)[:, k] for name in (*SPLIT, "compared")})
         named = f"For {contrast}, the worst of {len(contrasts)}: " if len(contrasts) > 1 else ""
         splits.append((own, named, design.balance_table(own, encoding)))
-    overlap, (checked, *_) = _worst([design.overlap(own) for own, *_ in splits], splits)
+    overlap, (checked, *_) = _worst(
+        [design.overlap(own, encoding.fixed) for own, *_ in splits], splits
+    )
     balanced, (*_, balance) = _worst(
         [design.balance(table, own) for own, _, table in splits], splits
     )
@@ -91,7 +93,7 @@ def _worst(verdicts: list[Verdict], splits: list[tuple]) -> tuple[Verdict, tuple
 def _calibration(found: Measurements) -> Verdict:
     inside = [float((np.abs(found.pit - 0.5) < prob / 2).mean()) for prob in (0.5, 0.9)]
     text = f"Held-out 50% and 90% intervals hold {inside[0]:.0%} and {inside[1]:.0%} of outcomes."
-    chance = 3 / math.sqrt(len(found.pit))
+    chance = 3 * math.sqrt(found.sharing[1] / len(found.pit))
     level: Level = "ok"
     tails_off = abs(inside[1] - 0.9) > max(0.03, 0.3 * chance)
     if tails_off or abs(inside[0] - 0.5) > max(0.06, 0.5 * chance):

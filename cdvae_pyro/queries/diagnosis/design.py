@@ -19,7 +19,7 @@ def _effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
 
 
-def overlap(found: Measurements) -> Verdict:
+def overlap(found: Measurements, fixed: bool) -> Verdict:
     """How many rows have a counterpart, and what their weights are worth."""
     rows, kept = int(found.available.sum()), int(found.supported.sum())
     which = "complete" if found.available.all() else "complete and available"
@@ -31,7 +31,13 @@ def overlap(found: Measurements) -> Verdict:
         f"propensity they are worth {sizes[0]:,.0f} treated and {sizes[1]:,.0f} untreated rows."
     )
     level: Level = "ok"
-    if kept < 0.9 * rows:
+    if fixed:
+        level = "note"
+        text += (
+            " Treatment is fixed for each unit, so the effect of one period's shows only in first "
+            "rows. To compare the arms at every visit, give average_effect a plan= and a versus=."
+        )
+    elif kept < 0.9 * rows:
         level = "serious" if kept < 0.5 * rows else "note"
         text += " The rest lack a counterpart: averages omit them, and their effects are guesses."
     if min(sizes) < 20:
@@ -64,6 +70,7 @@ def balance(table: pd.DataFrame, found: Measurements) -> Verdict:
     before, after = (float(table[name].abs().max()) for name in ("before", "after"))
     w, e = found.treatment[found.compared], found.propensity[found.compared]
     chance = math.sqrt(sum(1 / max(_effective_size(x), 1) for x in (w * (1 - e), (1 - w) * e)))
+    chance *= math.sqrt(found.sharing[0])
     text = (
         f"The arms differ by at most {before:.2f} standard deviations before weighting and "
         f"{after:.2f} after (in {table['after'].abs().idxmax()})."
@@ -110,7 +117,7 @@ def confounding(found: Measurements, run: Run, move: tuple[str, float, float] | 
             level = "note"
             text = (
                 "These data cannot tell lasting confounding from an effect: records are too short "
-                "or too few, or treatment hardly ever changes. "
+                "or too few, or end at their event, or treatment hardly ever changes. "
             )
     if move is not None:
         name, moved, se = move
@@ -131,7 +138,8 @@ def confounding(found: Measurements, run: Run, move: tuple[str, float, float] | 
 def randomisation(found: Measurements) -> Verdict:
     """Whether each arm was given as often as its known probabilities say."""
     e = found.propensity.astype(np.float64)
-    z = max((found.treatment - e).sum(0) / np.sqrt((e * (1 - e)).sum(0) + 1e-6), key=abs)
+    variance = found.sharing[0] * (e * (1 - e)).sum(0)
+    z = max((found.treatment - e).sum(0) / np.sqrt(variance + 1e-6), key=abs)
     numbers = {"z": float(z), "p": (p := min(e.shape[1] * float(chdtrc(1, z**2)), 1.0))}
     if p >= SIGNIFICANCE:
         return "ok", "Treatment has known probabilities, so nothing hidden can drive it.", numbers

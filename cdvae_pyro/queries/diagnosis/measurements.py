@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cdvae_pyro.inference.ensemble import Ensemble
+from cdvae_pyro.inference.sharing import decorrelated
 from cdvae_pyro.queries.drawn import Drawn
 from cdvae_pyro.queries.held_out import HeldOut
-from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.seeding import seeded
-from cdvae_pyro.terms import Covariates, Encoding, OutcomeLags
+from cdvae_pyro.terms import Covariates, Encoding, OutcomeLags, Records
 from cdvae_pyro.terms.contrasts import standard_contrasts
 from cdvae_pyro.terms.terms import TreatmentLags
 
@@ -27,7 +27,10 @@ DRIFT_LAGS = 4
 
 @dataclass(frozen=True)
 class Measurements:
-    """Arrays for each complete row, and scores for each unit that have mean 0 under the model."""
+    """Arrays for each complete row, and scores for each unit that have mean 0 under the model.
+
+    Where there are clusters, each stands in place of its units.
+    """
 
     #: For each standard contrast: whether the row is in that arm, or above its dose's first guess;
     #: the chance of that; and whether the contrast is supported.
@@ -53,12 +56,14 @@ class Measurements:
     #: Σ of products of nearby surprises that bear on the same direction of u.
     drift: np.ndarray
     activity: np.ndarray  # (latent,)
+    #: How many rows count as one, for their treatments and for their outcomes' ranks.
+    sharing: tuple[float, float]
 
     @classmethod
     @torch.no_grad()
-    def take(cls, posterior: Posterior, parts: Iterable[HeldOut], seed: int) -> Self:
+    def take(cls, records: Records, parts: Iterable[HeldOut], seed: int) -> Self:
         """Measure some held-out units."""
-        encoding = posterior.blueprint.encoding
+        encoding = records.encoding
         balanced, kind = list(balanced_inputs(encoding)), encoding.treatment
         contrasts, mains = standard_contrasts(kind), len(kind.mains)
         doses = torch.tensor([arm < 0 for _, arm in kind.mains])
@@ -79,6 +84,7 @@ class Measurements:
                 "compared": (supported | doses) & judge.available[..., None],
                 "available": judge.available,
                 "pit": pit,
+                "rows": part.rows,
                 "log_density": part.log_density()[0],
                 "balanced": batch.inputs[..., balanced],
                 "unit_spread": (effects**2 * prior_variance[..., None, :]).sum(-1).amax(-1)[0],
@@ -88,21 +94,35 @@ class Measurements:
 
             counted = batch.observed[..., None] & by_row["compared"]
             contrast = (decoded.received - part.propensity.basis_mean)[..., :mains] * counted
-            learned = (whole - part.latent[0])[..., None, :]
+            # Later rows only tell when an event comes, which is the treatment's effect too.
+            learned = (whole - part.latent[0])[..., None, :] * (not encoding.columns.event)
             lessons = [contrast * (b * learned).sum(-1) for b in (off[..., None, :], effects)]
             found["confounding"].append(torch.stack(lessons, -1).sum(2)[0])
             found["placebo"].append(_placebo(part, pit, contrast[0]))
             known = (part.latent[0] - prior_mean)[..., None, :]
             own = (contrast * (effects * known).sum(-1)).sum(-1)
-            found["heterogeneity"].append((own * _surprise(part, -own)).sum(2)[0])
+            found["personal"].append(
+                torch.stack([_surprise(part, -own), own], -1)[0, batch.observed]
+            )
+            found["cluster"].append(torch.from_numpy(records.panel.clusters[part.units]))
             found["drift"].append(_echoes(part, pit))
             means[part.member].append(((whole - prior_mean) / prior_variance.sqrt())[0, :, 0])
 
         activity = [
             torch.linalg.eigvalsh(u.T @ u / len(u)).flip(0) for u in map(torch.cat, means.values())
         ]
+        rows, personal = (torch.cat(found.pop(name)) for name in ("rows", "personal"))
+        errors, own = decorrelated(records.cells[rows], personal[:, 0], personal[:, 1:])
+        owners = records.panel.clusters[records.panel.unit_of_row[rows.numpy()]]
         arrays = {name: torch.cat(values).numpy() for name, values in found.items()}
-        return cls(**arrays, activity=torch.stack(activity).mean(0).numpy())
+        cluster = arrays.pop("cluster")
+        for name in ("confounding", "placebo", "drift"):
+            sums = np.zeros((cluster.max() + 1, *arrays[name].shape[1:]))
+            np.add.at(sums, cluster, arrays[name])
+            arrays[name] = sums
+        arrays["heterogeneity"] = np.bincount(owners, (errors * own[:, 0]).numpy())
+        sharing = records.shared_treatment, records.sharing(rows.numpy(), arrays["pit"] - 0.5)
+        return cls(**arrays, activity=torch.stack(activity).mean(0).numpy(), sharing=sharing)
 
 
 def balanced_inputs(encoding: Encoding) -> dict[int, str]:
