@@ -33,7 +33,9 @@ def test_errors_are_taken_between_clusters(fit, frame):
 
 def test_shared_shocks_are_no_personal_responses(fit, frame):
     effects = fit.ite(frame, draws=100)
-    assert effects.summary().groupby("unit")["mean"].mean().std() < 0.08 and effects.supported.all()
+    luck = frame.groupby(["district", "treatment"]).outcome.mean().unstack().diff(axis=1)[1]
+    assert effects.summary().groupby("unit")["mean"].mean().std() < luck.std() / 5
+    assert effects.supported.all()
     assert effects.draws.mean("obs").std() > 0.9 * fit.average_effect(frame).se.iloc[0]
     found = fit.diagnose(frame)
     assert found["heterogeneity"].level == "note" and found.serious == ()
