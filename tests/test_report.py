@@ -36,7 +36,7 @@ class Page(HTMLParser):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def hurried(few_steps):
+def hurried(few_steps, mixed_fit):  # That fit is shared, so it must be made at full length first.
     with few_steps():
         yield
 

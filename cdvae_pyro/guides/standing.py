@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cdvae_pyro.guides.amortised import AmortisedGuide
 from cdvae_pyro.models.lasting import trait_loadings
+from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms import Batch
 
 
@@ -43,12 +44,13 @@ def standing(guide: AmortisedGuide, batch: Batch) -> Standing:
     return Standing(mean, loadings @ with_latent, with_latent)
 
 
-def heard_ending(guide: AmortisedGuide, batch: Batch, ended: np.ndarray) -> Tensor:
-    """How far it moves u, ``(unit, 1, latent)``, that an event did or did not end each last row.
+def heard_ending(guide: AmortisedGuide, batch: Batch, panel: Panel, units: np.ndarray) -> Tensor:
+    """How far it moves u, ``(unit, 1, latent)``, that an event did or did not end each final row.
 
     That a unit lived through its earlier rows is already in what the model expects of later ones.
     """
-    model, last = guide.model, (torch.arange(len(ended)), batch.present.sum(1) - 1)
+    model, ended = guide.model, torch.from_numpy(panel.ended[units]).float()[:, None]
+    last = torch.arange(len(units)), torch.from_numpy(panel.final[units] - panel.starts[units])
     mean, covariance, with_latent = (field[last][:, None] for field in standing(guide, batch))
     row, steps = batch.map(lambda field: field[last][:, None]), torch.eye(mean.shape[-1])
     odds, *moved = (
@@ -57,5 +59,5 @@ def heard_ending(guide: AmortisedGuide, batch: Batch, ended: np.ndarray) -> Tens
     )
     slopes, hazard = (torch.stack(moved, -1) - odds[..., None])[..., None], odds.sigmoid()
     damping = 1 + hazard * (1 - hazard) * (slopes.mT @ covariance @ slopes)[..., 0, 0]
-    surprise = (torch.from_numpy(ended).float()[:, None] - hazard) * row.assigned / damping
+    surprise = (ended - hazard) * (row.assigned | row.recorded) / damping
     return (with_latent @ slopes)[..., 0] * surprise[..., None]

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from cdvae_pyro.guides.amortised import AmortisedGuide
@@ -20,13 +19,13 @@ def with_ending(transition: Transition, records: Records, guide: AmortisedGuide)
     This is the joint model taken one row at a time: the traits are those that one member's
     ``guide`` reads off the record so far.
     """
-    encoding, found = records.encoding, []
+    panel, encoding, found = records.panel, records.encoding, []
     for units in records.chunks(CHUNK_ROWS, records.sample()):
         batch = records.batch(units)
         values = sources(batch, encoding, (), standing(guide, batch).mean)
-        last = batch.present.cumsum(1) == batch.present.sum(1, keepdim=True)
-        ends = last & torch.from_numpy(records.panel.ended[units])[:, None]
-        found.append(torch.stack([*values, ends], -1)[batch.assigned])
+        ends = records.rows(units)[0] == torch.from_numpy(panel.final[units])[:, None]
+        ends &= batch.present & torch.from_numpy(panel.ended[units])[:, None]
+        found.append(torch.stack([*values, ends], -1)[batch.assigned | batch.recorded])
     *values, ends = torch.cat(found).T.double()
 
     kind, size = encoding.treatment, len(encoding.inputs)
@@ -39,7 +38,7 @@ def with_ending(transition: Transition, records: Records, guide: AmortisedGuide)
     # A response counts where its treatment is given.
     acting = [(k, j) for j, group in zip(traits[1:], kind.groups, strict=True) for k in group]
     terms = (
-        *((Atom(source, -8.0, 8.0),) for source in np.asarray(chosen).tolist()),
+        *((Atom(source, -8.0, 8.0),) for source in chosen),
         *((Atom(size + k), Atom(j, -8.0, 8.0)) for k, j in acting),
     )
     weights, root = glm(design(terms, values), ends, 0 * ends, torch.sigmoid)

@@ -222,7 +222,16 @@ class Panel:
         keys = self._cluster_keys
         return np.arange(self.n_units) if keys is None else np.unique(keys, return_inverse=True)[1]
 
-    @property
+    @cached_property
+    def final(self) -> np.ndarray:
+        """Each unit's last sorted row with a treatment or an outcome, or else its first.
+
+        That is where an event counts, if it was written in a blank row of its own.
+        """
+        rows = np.arange(len(self)) * (self.assigned | ~np.isnan(self.outcome))
+        return np.maximum(np.maximum.reduceat(rows, self.starts[:-1]), self.starts[:-1])
+
+    @cached_property
     def fixed(self) -> bool:
         """Whether each unit keeps one treatment throughout its rows, as in a parallel trial."""
         rows = self.assigned
@@ -341,7 +350,7 @@ class Panel:
 
         # Slicing keeps the reading of each column, which a few rows alone might not settle.
         part = copy.copy(self)
-        for cached in ("keys", "clusters"):
+        for cached in ("keys", "clusters", "fixed", "final"):
             part.__dict__.pop(cached, None)
         part._table, part.order = self._table.take(positions), order
         part.units, part.starts = self.units[chosen], _offsets(lengths[chosen])

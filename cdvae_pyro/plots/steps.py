@@ -34,7 +34,11 @@ def strategies(
         mean, se = 1 - table[column] if risk else table[column], table[f"{column}_se"]
         entries.append((_curve(left, mean, mean - se, mean + se, colour), name))
     canvas.legend(left, entries, "± one standard error")
-    _label(left, f"share free of {outcome}" if risk else f"mean {outcome}", table.attrs["about"])
+    _label(
+        left,
+        f"share without the event {outcome}" if risk else f"mean {outcome}",
+        table.attrs["about"],
+    )
 
     ratio, modelled = table.attrs["scale"] == "ratio", table[table["model"] > 0.5]
     curve = _curve(right, table["estimate"], table["lower"], table["upper"], canvas.INK)
@@ -45,7 +49,7 @@ def strategies(
         entries.append((crosses, "mostly the model's answer"))
     right.axhline(ratio, color=canvas.INK, linewidth=0.7, zorder=1)
     canvas.legend(right, entries)
-    name = f"{table.attrs['scale']} of {'risks of' if risk else 'mean'} {outcome}"
+    name = f"risk {table.attrs['scale']}" if risk else f"{table.attrs['scale']} of mean {outcome}"
     _label(right, name, " against ".join(names))
     return both
 

@@ -149,7 +149,7 @@ def average_table(
         if not kind.event_shape and not kind.doses:  # The labels alone say it all.
             names = tuple(name.removeprefix(f"{kind.names[0]} = ") for name in names)
         if reason := own.obstacle(names):
-            reasons[label] = reason
+            reasons[label] = reason.replace("unit", "cluster", 2 * bool(panel.columns.cluster))
         elif scale == "difference":
             terms = own.terms(target)
             found = _interval(terms.average(), prob, outcome.scale)

@@ -71,13 +71,19 @@ class Posterior:
             result[rows[present]] = found[present]
         return result.numpy()
 
-    def held_out(self, records: Records, units: np.ndarray | None = None) -> Iterator[HeldOut]:
-        """Every unit, or those given, once. A lone member also serves the units it trained on."""
+    def held_out(
+        self, records: Records, units: np.ndarray | None = None, longest: int | None = None
+    ) -> Iterator[HeldOut]:
+        """Every unit, or those given, once, with at most its ``longest`` first rows.
+
+        A lone member also serves the units it trained on.
+        """
         kind = records.encoding.treatment
         # Averages integrate each row over its doses, which takes memory for every cell of each.
         rows_at_once = CHUNK_ROWS // max(len(kind.cells) * len(kind.doses), 1)
         for fold, chunk in self.ensemble.by_fold(records, rows_at_once, units):
-            batch, rows = records.batch(chunk), records.rows(chunk)[0]
+            batch = records.batch(chunk).map(lambda field: field[:, :longest])
+            rows = records.rows(chunk)[0][:, :longest]
             yield HeldOut(self.folds[fold], batch, chunk, rows, self.judge(batch))
 
     @property
@@ -152,7 +158,7 @@ class Posterior:
             )
             latent = belief.sample(noise[..., own], moves)
             if given == "all" and model.transition.ending is not None:
-                latent = latent + heard_ending(member.guide, batch, records.panel.ended[units])
+                latent = latent + heard_ending(member.guide, batch, records.panel, units)
             if model.lasting and law:
                 traits = model.lasting.traits(law, batch, given)
                 decoded = moved(factual, law.kind, traits, theta.get("doubt"))

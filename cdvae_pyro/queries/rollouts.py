@@ -165,7 +165,7 @@ class Rollout:
 
     def _informed(self, theta: Theta, news: Tensor, step: int) -> Theta:
         """The traits with a step's news. Its covariates follow those of the step before."""
-        now, before = news[step, :, None, None, ..., None], news[step - 1, :, None, None, 0]
+        now, before = news[step, :, None, None, ..., None], news[max(step - 1, 0), :, None, None, 0]
         traits = theta.get("traits", 0 * now)
         return {
             "traits": traits + pad(now, (0, traits.shape[-1] - 1)),

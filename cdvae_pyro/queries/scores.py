@@ -106,12 +106,10 @@ class Terms(NamedTuple):
 def too_few(unit: np.ndarray, rows: dict[str, np.ndarray]) -> str:
     """Why these rows allow no average, or nothing. One unit cannot show how units differ."""
     if len(np.unique(unit)) == 1:
-        return "all supported rows belong to one unit or cluster, and errors are taken between them"
+        return "all supported rows belong to one unit, and errors are taken between units"
     for name, own in rows.items():
         if (units := len(np.unique(unit[own]))) < 2:
-            return (
-                f"{('no unit has', 'only one unit or cluster has')[units]} a supported row {name}"
-            )
+            return f"{('no unit has', 'only one unit has')[units]} a supported row {name}"
     return ""
 
 

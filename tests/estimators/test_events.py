@@ -1,6 +1,7 @@
 """Events that end a record: as the outcome, or beside it."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -133,6 +134,13 @@ class TestEnds:
         assert 0.05 < (died - lived).mean() < 0.6
         past = (fit.ite(first.assign(died=d), "past", draws=4).draws for d in (0, 1))
         assert_array_equal(*past)
+
+    def test_an_event_may_have_a_blank_row_of_its_own(self, fit, frame):
+        few = frame[frame.unit < 300]
+        last = few[few.died == 1].assign(time=lambda x: x.time + 1, treatment=None, outcome=None)
+        apart = pd.concat([few.assign(died=0), last], ignore_index=True)
+        asked = {"plan": 1, "versus": 0, "horizon": 3, "outcome": "died"}
+        assert_allclose(*(fit.average_effect(x, **asked).plan for x in (few, apart)), atol=1e-5)
 
     def test_the_report_says_whom_it_is_about(self, fit, frame):
         page = Report(fit, fit.panel(frame[frame.unit < 150]), horizon=2).html()

@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import cdvae_pyro as cp
 from cdvae_pyro.inference import nuts
-from cdvae_pyro.models.transition import Transition
 from cdvae_pyro.seeding import seeded
 from cdvae_pyro.terms import Records
 from cdvae_pyro.terms.contrasts import read_setting
@@ -194,7 +193,7 @@ def test_the_program_learns_a_treatment_with_another_basis(estimator, family_fra
     encoding, batch = records.encoding, records.batch(np.arange(150))
 
     with seeded(0), torch.enable_grad():
-        ensemble = estimator._blueprint(encoding, Transition.still(encoding)).build(1)
+        ensemble = estimator._blueprint(encoding).build(1)
         model, adam = ensemble.model, torch.optim.Adam(ensemble.parameters(), 0.02)
         for _ in range(80):
             adam.zero_grad()

@@ -1,6 +1,5 @@
 """What the weights of a strategy balance in each row, from the member that never saw it."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -59,16 +58,18 @@ class Features:
     def of(
         cls, posterior: Posterior, records: Records, steps: Steps, plans: list[Setting | Rule]
     ) -> Self:
-        """Measure every row of a panel."""
-        kind, found = records.encoding.treatment, defaultdict(list)
+        """Measure the rows up to the last that is some unit's step."""
+        panel, kind, arrays = records.panel, records.encoding.treatment, dict[str, np.ndarray]()
+        longest = int((steps.rows.max(1) - panel.starts[:-1]).max()) + 1
         natural = steps.treatment.where(~steps.treatment.isnan(), kind.typical)
         settings = [_by_row(plan, records, steps) for plan in plans]
-        for part in posterior.held_out(records):
+        for part in posterior.held_out(records, None, longest):
             own = [Setting(*(x[part.rows] for x in setting)) for setting in settings]
+            rows = part.rows[part.batch.present].numpy()
             for name, values in _measure(part, natural[part.rows], own).items():
-                found[name].append(values[part.batch.present])
-        order = torch.cat(found.pop("rows")).argsort()
-        arrays = {name: torch.cat(values)[order].numpy() for name, values in found.items()}
+                if name not in arrays:
+                    arrays[name] = np.zeros((len(panel), *values.shape[2:]), np.float32)
+                arrays[name][rows] = values[part.batch.present].numpy()
         exact, used = 1 + len(kind.mains), steps.rows[steps.rows >= 0]
         for name in ("acting", "before", "after"):
             seen = arrays[name][used, ..., 0] if name == "acting" else arrays[name][used]
@@ -134,7 +135,6 @@ def _measure(part: HeldOut, natural: Tensor, settings: list[Setting]) -> dict[st
     each = torch.eye(1 + len(kind.groups)).expand(*batch.shape, -1, -1)
     each = torch.cat([each, each[..., 1:] * given[..., None, :]], -1)
     return {
-        "rows": part.rows,
         "acting": columns,
         "before": torch.cat(
             [batch.read(_read(encoding)), law.basis_mean[0, ..., :mains], earlier], -1

@@ -114,7 +114,7 @@ class Strategies:
     @cached_property
     def _leaving(self) -> tuple[Dropout, np.ndarray]:
         panel, rows = self.records.panel, self.steps.rows
-        ended = (rows == panel.starts[1:, None] - 1) & panel.ended[:, None]
+        ended = (rows == panel.final[:, None]) & panel.ended[:, None]
         return Dropout.of(self.steps, self._features, ended), ended
 
     def _cohort(self, units: np.ndarray) -> Cohort:
@@ -210,7 +210,13 @@ class Strategies:
         units = np.sort(units[np.argsort(panel.keys[units])[:most]])
         entering = Records.encode(panel.until(self.steps.rows[units, 0]), self.records.encoding)
         plan = Setting(*(x[units] for x in plan)) if isinstance(plan, Setting) else plan
-        rollout = Rollout(self.posterior, entering, {"plan": plan}, None, self.count, DRAWS, 0)
+        known = None
+        if (
+            exposure := panel.columns.exposure
+        ) is not None:  # Each step has its own, or the latest.
+            latest = np.maximum.accumulate(self.steps.rows[units], 1)
+            known = {exposure: self.records.extra[latest, 0].numpy()}
+        rollout = Rollout(self.posterior, entering, {"plan": plan}, known, self.count, DRAWS, 0)
         return mean_course(rollout, self.risk, news)
 
 
