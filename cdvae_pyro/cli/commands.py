@@ -148,7 +148,7 @@ def _average(fitted: cp.Fit, panel: cp.Panel, contrast: Contrast, *, named: bool
         estimate, lower, upper = table.iloc[0][["estimate", "lower", "upper"]]
     except cp.PanelError as error:
         return str(error)
-    of = f" of {contrast}" * named
+    of = f" of {contrast}" * named + " on the hazard" * bool(panel.columns.event)
     return f"Average effect{of}: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})"
 
 
@@ -164,14 +164,17 @@ def _write_strategies(report: Report, path: Path) -> None:
     import pandas as pd
 
     from cdvae_pyro.data.writing import write_table
+    from cdvae_pyro.queries.strategies.standard import headline
 
     tables = {" against ".join(names): table for names, table in report.strategies.items()}
     write_table(pd.concat(tables, names=["contrast"]).reset_index(), with_folder(path))
     print(f"Wrote {path}, from {report.sample.n_units:,} units")
     for name, table in tables.items():
-        estimate, lower, upper = table.iloc[-1][["estimate", "lower", "upper"]]
-        what = f"{'Risk difference' if table.attrs['risk'] else 'Effect'} at step {len(table)}"
-        print(f"{what}, {name}: {estimate:.4g} (90% interval {lower:.4g} to {upper:.4g})")
+        last, warning = headline(table)
+        what = f"{'Risk difference' if table.attrs['risk'] else 'Effect'} at step {last.name}"
+        interval = f"90% interval {last['lower']:.4g} to {last['upper']:.4g}"
+        print(f"{what}, {name}: {last['estimate']:.4g} ({interval}).{warning}")
+        print(f"  It is about {table.attrs['about']}.")
 
 
 def _write_report(report: Report, path: Path, options: Namespace) -> None:

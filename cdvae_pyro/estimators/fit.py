@@ -21,6 +21,7 @@ from cdvae_pyro.guides.amortised import AmortisedGuide, Given
 from cdvae_pyro.inference.ensemble import Blueprint, Ensemble
 from cdvae_pyro.models.cdvae import Model
 from cdvae_pyro.models.priors import GaussianMixture
+from cdvae_pyro.panel.columns import listed
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.precision import methods_in_float32
 from cdvae_pyro.queries.averages import average_table, check_target, dose_table
@@ -250,12 +251,16 @@ class Fit:
         if any(x is not None for x in (plan, horizon, outcome)):
             if plan is None or versus is None or treatment is not None or target != "all":
                 raise SettingError(
-                    "A strategy takes plan= and versus=, as in plan=[1] * 8, versus=[0] * 8, and "
-                    "neither treatment= nor target=."
+                    "A strategy takes plan= and versus=, as in plan=[1] * 8, versus=[0] * 8. "
+                    "horizon= and outcome= go only with those, and treatment= and target= do not."
                 )
             plans = {"plan": plan, "versus": versus}
             found = Strategies(self.posterior, self.records(panel), plans, horizon, outcome)
-            return found.contrast(by, prob, scale)
+            table = found.contrast(by, prob, scale)
+            if missing := table.index[table["se"].isna()].tolist():
+                why = "a side has no event, or rests on one unit or cluster"
+                warnings.warn(f"No interval at the steps {listed(missing)}: {why}.", stacklevel=3)
+            return table
         kind = self.encoding.treatment
         if kind.event_shape or kind.doses:
             contrasts = [read_contrast(kind, treatment, versus)]
@@ -285,7 +290,7 @@ class Fit:
         Returns
         -------
         pandas.DataFrame
-            By step: the mean outcome, or risk, that the ``model`` simulates and the one that is
+            By step: the mean outcome, or risk, that is ``simulated`` and the one that is
             ``observed``, weighted for dropout; and ``estimate, se, lower, upper`` of their gap.
         """
         check_prob(prob)

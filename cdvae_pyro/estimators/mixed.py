@@ -101,6 +101,7 @@ class MixedEffects(Estimator):
     def decoder(self, encoding: Encoding) -> Linear:
         at = encoding.inputs.positions
         shared, lags = at(Intercept, Covariates), at(OutcomeLags)
+        lags = [] if encoding.columns.event else lags  # Before an event they are all 0.
         # The classical model of one on-off treatment has no term for its past.
         classical = isinstance(encoding.columns.treatment, str)
         mains = range(0 if classical else len(encoding.treatment.mains))

@@ -33,7 +33,7 @@ def standing(guide: AmortisedGuide, batch: Batch) -> Standing:
     longer = Batch.in_turn([batch, replace(last, **absent)])
     decoded, spread = (
         model.decode(longer, law=(law := model.propensity(longer))),
-        model.decoder.outcome.spread,
+        model.encoding.outcome.spread,
     )
     belief = guide.belief(longer, decoded.observed, "past")
     loadings = trait_loadings(decoded, law.kind)[0, :, :-1] / spread

@@ -58,7 +58,9 @@ def natural_course(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """What :meth:`Fit.natural_course` returns. The observed course should lie within the band."""
     _check(table, "observed", "fit.natural_course(panel)")
     ax, seen = canvas.one(ax), table["observed"]
-    model = _curve(ax, table["model"], seen + table["lower"], seen + table["upper"], canvas.BLUE)
+    model = _curve(
+        ax, table["simulated"], seen + table["lower"], seen + table["upper"], canvas.BLUE
+    )
     (dots,) = ax.plot(seen, "s", color=canvas.INK, markersize=5 if len(seen) <= MOST_DOTS else 2)
     canvas.legend(ax, [(model, "simulated from entry"), (dots, "observed, weighted for dropout")])
     name = f"{'risk of' if table.attrs['risk'] else 'mean'} {table.attrs['outcome']}"

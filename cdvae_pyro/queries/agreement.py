@@ -1,7 +1,7 @@
 """Making the members agree on the mean effects, with each other and with the doubly robust ones."""
 
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 import torch
@@ -65,7 +65,7 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
         layer.weight[:, 0, output] += move
     doubt = means.var(0, correction=0) + (robust - common) ** 2 * float(np.isfinite(leash))
     if records.panel.columns.cluster is not None:
-        doubt += (error**2 - (slopes @ reach).diagonal(dim1=1, dim2=2).mean(0)).clamp(min=0)
+        doubt = doubt.maximum(error**2 - _variances(posterior, records, units, asked))
     kept = roots.any(-1).any(0)
     added = roots.new_zeros(*roots.shape[:2], len(doubt))
     added[:, at] = gain * doubt.sqrt()
@@ -79,6 +79,19 @@ def agree(posterior: Posterior, records: Records, leash: float) -> Tensor:
 def _events(outcomes: np.ndarray) -> int:
     """How many of these whole numbers are not the commonest."""
     return len(outcomes) - int(np.unique(outcomes, return_counts=True)[1].max())
+
+
+def _variances(
+    posterior: Posterior, records: Records, units: np.ndarray, asked: list[tuple[Sides, Tensor]]
+) -> Tensor:
+    """The posterior variance of each contrast's mean over its rows, by 100 draws."""
+    totals = torch.zeros(100, len(asked), dtype=torch.float64)
+    for chunk, shares in posterior.chunks(records, "all", len(totals), 0, units):
+        rows, present = records.rows(chunk)
+        for (own, drawn), (k, (sides, used)) in product(shares, enumerate(asked)):
+            effects = drawn.effect((sides[0], sides[1])).where(present & used[rows], 0)
+            totals[own, k] += effects.sum((1, 2)) / used.sum()
+    return totals.var(0)
 
 
 def _means(

@@ -21,7 +21,10 @@ LEAST_SUPPORT = 0.9
 def asks_for_risk(columns: Columns, outcome: str | None) -> bool:
     """Whether the column that a user named, by default the outcome, is an event's."""
     if outcome not in (None, *(known := [columns.outcome, *filter(None, [columns.ends])])):
-        raise SettingError(f"outcome= must be {listed(known)}, not {outcome!r}.")
+        raise SettingError(
+            f"outcome= must be {listed(known)}, not {outcome!r}. An event beside the outcome is "
+            "named by the panel's ends=."
+        )
     return columns.ending == (outcome or columns.outcome)
 
 

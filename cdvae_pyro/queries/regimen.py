@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cdvae_pyro.arguments import MOST_STEPS, check_whole
 from cdvae_pyro.errors import SettingError
+from cdvae_pyro.panel.columns import listed
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.terms import Encoding, Records
 from cdvae_pyro.terms.contrasts import Setting, Shift, as_array, by_column, read_settings
@@ -80,7 +81,12 @@ def follow(
     rule: Rule, encoding: Encoding, units: pd.Index, step: int, seen: tuple, coins: np.ndarray
 ) -> Setting:
     """What a rule sets for each row of a :func:`situation`, by ``(column, row)`` uniform coins."""
-    answer = rule(situation(encoding, units, step, *seen))
+    rows = situation(encoding, units, step, *seen)
+    try:
+        answer = rule(rows)
+    except (AttributeError, KeyError) as error:
+        error.add_note(f"A rule's frame has the columns {listed(list(rows), 20)}.")
+        raise
     setting = read_settings(encoding.treatment, "A rule's answer", answer, coins)
     if setting.add.shape[:-1] not in ((), (len(units),)):
         raise SettingError("A rule must return one treatment for each row of its frame.")

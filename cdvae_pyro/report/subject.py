@@ -9,7 +9,7 @@ import pandas as pd
 from cdvae_pyro.estimators.fit import Fit
 from cdvae_pyro.panel.panel import Panel
 from cdvae_pyro.queries.diagnosis.findings import Diagnosis
-from cdvae_pyro.queries.strategies.standard import Pair, throughout
+from cdvae_pyro.queries.strategies.standard import Pair, throughout, usual_horizon
 from cdvae_pyro.terms.contrasts import Contrast, read_contrasts
 
 #: Averages, the comparison and the diagnosis use units with about this many rows at most.
@@ -54,13 +54,12 @@ class Subject:
     @cached_property
     def strategies(self) -> dict[tuple[str, str], pd.DataFrame]:
         """By their plans' names, the strategies asked for, or else the first few contrasts'."""
-        records, found = self.fit.records(self.sample), {}
-        standard = (
-            throughout(records, c, self.horizon) for c in self.contrasts[:PLOTTED_CONTRASTS]
-        )
+        standard, found = list(map(throughout, self.contrasts[:PLOTTED_CONTRASTS])), {}
+        usual = usual_horizon(self.fit.encoding, int(self.sample.lengths.max()))
         for pair in [self.plans] if self.plans else standard:
             (one, plan), (other, versus) = pair.items()
-            asked = {"plan": plan, "versus": versus, "horizon": self.horizon}
+            horizon = self.horizon or (None if self.plans else usual)
+            asked = {"plan": plan, "versus": versus, "horizon": horizon}
             found[one, other] = self.fit.average_effect(self.sample, **asked)
         return found
 

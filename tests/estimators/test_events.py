@@ -77,6 +77,13 @@ def test_averages_are_hazards_and_strategies_are_risks(fit, frame):
     assert (abs(table.versus - (1 - 0.75**steps)) < 2.5 * table.versus_se).all()
 
 
+def test_a_risk_goes_on_rising_where_the_model_takes_over(fit, frame):
+    found = fit.average_effect(frame[frame.unit < 150], plan=1, versus=0, horizon=7)
+    assert found.model.iloc[0] == 0 and found.model.iloc[-1] == 1
+    assert (found[["plan", "versus"]].diff()[1:] >= 0).all(axis=None) and found.versus.max() < 1
+    assert abs(found.estimate[7] - 0.75**7 + 0.9**7) < 2.5 * found.se[7]
+
+
 def test_without_covariates_the_natural_course_is_kaplan_and_meiers(fit, frame):
     censored = frame[
         (frame.time <= frame.unit % 7) & (frame.treatment == 0).groupby(frame.unit).cummin()

@@ -118,16 +118,43 @@ def test_what_makes_no_strategy_is_refused(fit, frame, asked, message):
         fit.average_effect(frame[frame.unit < 20], **asked)
 
 
+def test_a_roll_out_is_followed_from_where_it_begins_and_beyond_its_end(
+    long_frame, as_panel, sketch
+):
+    rng = np.random.default_rng(0)
+    w = 1 * (np.arange(5) >= rng.integers(1, 7, (600, 1)))
+    frame = long_frame(treatment=w, outcome=rng.normal(0.3 * w.cumsum(1), 0.3))
+    fit = sketch(cp.MixedEffects(members=2, confounding="none"), as_panel(frame))
+    found = fit.average_effect(frame, plan=1, versus=0, horizon=5)
+    assert within(found, 0.3 * np.arange(1, 6)) and found.model.tolist() == [0, 0, 0, 0, 1]
+    assert found.se[5] > found.se[4] and "from their step 2" in found.attrs["about"]
+    waiting = fit.average_effect(frame, plan=[0, 1, 1], versus=0)
+    assert within(waiting[1:], [0.3, 0.6]) and waiting.attrs["about"] == "all units that entered"
+    with pytest.raises(cp.LimitError, match="50 groups"):
+        fit.average_effect(frame, by="unit", plan=1, versus=0)
+
+
+def test_a_hurdle_has_strategies_and_an_end(family_frame, as_panel, sketch):
+    frame = family_frame("hurdle_gamma", units=300, periods=3)
+    frame["died"] = (frame.time == 2) & (frame.unit % 5 == 0)
+    fit = sketch(cp.MixedEffects(members=2), as_panel(frame, ends="died"))
+    found = fit.average_effect(frame, plan="observed", versus=0)
+    assert_allclose(found.plan, frame.groupby("time").outcome.mean(), rtol=1e-4)
+    assert np.isfinite(fit.natural_course(frame).to_numpy()).all()
+
+
+def test_a_steps_answer_does_not_depend_on_the_horizon(fit, frame, table):
+    assert_allclose(fit.average_effect(frame, plan=[1], versus=[0]), table[:1], rtol=1e-4)
+
+
 def test_a_shift_of_a_dose_accumulates(long_frame, as_panel, sketch):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(1500, 3))
+    x = rng.normal(size=(3000, 3))
     dose = rng.normal(5 + 0.5 * x)
     frame = long_frame(treatment=dose, outcome=rng.normal(x + 0.4 * dose.cumsum(1)), x1=x)
     fit = sketch(cp.MixedEffects(members=2), as_panel(frame, treatment=cp.Dose("treatment")))
     found = fit.average_effect(frame, plan=cp.Shift(by=0.5), versus="observed")
-    outcome = frame.outcome.to_numpy().reshape(x.shape)
-    slopes = np.linalg.lstsq(np.c_[dose, x, np.ones(len(x))], outcome)[0][:3]
-    assert within(found, 0.5 * np.triu(slopes).sum(0), errors=1) and (found.se < 0.04).all()
+    assert within(found, [0.2, 0.4, 0.6]) and (found.se < 0.04).all()
 
 
 class TestParallelArms:

@@ -154,7 +154,7 @@ def placebo(found: Measurements) -> Verdict:
     """Whether treatment predicts an earlier outcome that the adjustment left out."""
     products, *squares = found.placebo.astype(np.float64).T
     if not (sizes := np.sqrt(squares[0].sum(1) * squares[1].sum(1))).all():
-        return "ok", "Records are too short for a placebo check.", {}
+        return "ok", "Records are too short for a placebo check, or treatment never changes.", {}
     worst = max(range(len(products)), key=lambda k: abs(z_score(products[k])))
     z, correlation = z_score(products[worst]), float(products[worst].sum() / sizes[worst])
     p = min(len(products) * float(chdtrc(1, z**2)), 1.0)

@@ -37,7 +37,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Features:
-    """Standardised columns for each sorted row, and what its news and its traits are."""
+    """Columns of about unit size for each sorted row, and what its news and its traits are."""
 
     #: Those that the treatment moves. The first ``exact``, 1 and its mains, are balanced exactly.
     acting: np.ndarray
@@ -62,21 +62,17 @@ class Features:
         panel, kind, arrays = records.panel, records.encoding.treatment, dict[str, np.ndarray]()
         longest = int((steps.rows.max(1) - panel.starts[:-1]).max()) + 1
         natural = steps.treatment.where(~steps.treatment.isnan(), kind.typical)
-        settings = [_by_row(plan, records, steps) for plan in plans]
+        outcomes = records.outcome[~records.outcome.isnan()]
+        units = outcomes.mean().nan_to_num(), outcomes.std().nan_to_num(1).clamp(min=1e-3)
+        settings = [by_row(plan, records, steps) for plan in plans]
         for part in posterior.held_out(records, None, longest):
             own = [Setting(*(x[part.rows] for x in setting)) for setting in settings]
             rows = part.rows[part.batch.present].numpy()
-            for name, values in _measure(part, natural[part.rows], own).items():
+            for name, values in _measure(part, natural[part.rows], own, units).items():
                 if name not in arrays:
                     arrays[name] = np.zeros((len(panel), *values.shape[2:]), np.float32)
                 arrays[name][rows] = values[part.batch.present].numpy()
-        exact, used = 1 + len(kind.mains), steps.rows[steps.rows >= 0]
-        for name in ("acting", "before", "after"):
-            seen = arrays[name][used, ..., 0] if name == "acting" else arrays[name][used]
-            centre, scale = seen.mean(0), seen.std(0).clip(min=1e-3)
-            if name == "acting":
-                centre[0], scale[0], centre, scale = 0, 1, centre[:, None], scale[:, None]
-            arrays[name] = (arrays[name] - centre) / scale
+        exact = 1 + len(kind.mains)
         acting, *planned = np.moveaxis(arrays.pop("acting"), -1, 0)
         sides = map(Side, planned, arrays.pop("ratio").T, arrays.pop("supported").T, strict=True)
         return cls(acting, exact, sides=list(sides), **arrays)
@@ -87,7 +83,7 @@ class Features:
         return np.concatenate([block[rows] for block in blocks], 1, dtype=np.float64)
 
 
-def _by_row(plan: Setting | Rule, records: Records, steps: Steps) -> Setting:
+def by_row(plan: Setting | Rule, records: Records, steps: Steps) -> Setting:
     """What a plan sets in each sorted row. A rule sees the row's real history."""
     panel, kind = records.panel, records.encoding.treatment
     treatment = kind.split(steps.treatment)
@@ -110,7 +106,10 @@ def _by_row(plan: Setting | Rule, records: Records, steps: Steps) -> Setting:
     return found
 
 
-def _measure(part: HeldOut, natural: Tensor, settings: list[Setting]) -> dict[str, Tensor]:
+def _measure(
+    part: HeldOut, natural: Tensor, settings: list[Setting], units: tuple[Tensor, Tensor]
+) -> dict[str, Tensor]:
+    """``units`` are the mean and the standard deviation of the outcomes."""
     batch, model, law = part.batch, part.member.model, part.propensity
     encoding, kind, decoded = model.encoding, law.kind, part.decoded
     traits = standing(part.member.guide, batch)
@@ -124,13 +123,15 @@ def _measure(part: HeldOut, natural: Tensor, settings: list[Setting]) -> dict[st
 
     def acting(value: Tensor) -> Tensor:
         basis, expected = kind.basis(value), part.expected(decoded.arm(value))[0, ..., None]
+        expected = (expected - units[0]) / units[1]
         products = (_given(basis, encoding)[..., None] * modifiers[..., None, :]).flatten(-2)
         return torch.cat([torch.ones_like(expected), basis, products, expected], -1)
 
     values = [encoding.permitted(s.of(kind, natural), batch.covariates) for s in settings]
     pairs = list(zip(values, (setting.changed for setting in settings), strict=True))
     columns = torch.stack([acting(value) for value in (natural, *values)], -1)
-    surprise = ((batch.outcome - columns[..., -1, 0]) * batch.recorded)[..., None]
+    surprise = (batch.outcome - units[0]) / units[1] - columns[..., -1, 0]
+    surprise = (surprise * batch.recorded)[..., None]
     given = _given(kind.basis(natural), encoding)
     each = torch.eye(1 + len(kind.groups)).expand(*batch.shape, -1, -1)
     each = torch.cat([each, each[..., 1:] * given[..., None, :]], -1)

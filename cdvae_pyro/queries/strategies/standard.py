@@ -1,13 +1,11 @@
-"""The strategies that reports show unasked."""
+"""The strategies that reports show unasked, and the step that they lead with."""
 
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
-from cdvae_pyro.arguments import MOST_STEPS
-from cdvae_pyro.queries.strategies.steps import Steps
-from cdvae_pyro.terms import Records
-from cdvae_pyro.terms.contrasts import OBSERVED, Contrast
+from cdvae_pyro.terms import Encoding
+from cdvae_pyro.terms.contrasts import Contrast
 
 #: Where treatment changes, few units keep to one for longer than this.
 USUAL_STEPS = 6
@@ -15,17 +13,23 @@ USUAL_STEPS = 6
 Pair = dict[str, Any]
 
 
-def throughout(records: Records, contrast: Contrast, horizon: int | None) -> Pair:
-    """Each side of a contrast at every step, from the first at which units differ in treatment."""
-    steps, encoding = Steps.of(records), records.encoding
-    values = encoding.treatment.split(steps.treatment).numpy()
-    taken = [values[rows[rows >= 0]] for rows in steps.rows.T if (rows >= 0).sum() > 1]
-    waiting = int(np.argmax([np.ptp(own, axis=0).any() for own in taken] or [np.False_]))
-    most = MOST_STEPS if encoding.fixed or encoding.columns.event else waiting + USUAL_STEPS
-    count, since = horizon or max(min(len(taken), most), 1), f"from step {waiting + 1} on"
-    return {
-        f"{name} {since if waiting else 'throughout'}": ([OBSERVED] * waiting + [side] * count)[
-            :count
-        ]
-        for name, side in zip(contrast.names, contrast.asked.values(), strict=True)
-    }
+def throughout(contrast: Contrast) -> Pair:
+    """Each side of a contrast at every step."""
+    sides = zip(contrast.names, contrast.asked.values(), strict=True)
+    return {f"{name} throughout": side for name, side in sides}
+
+
+def usual_horizon(encoding: Encoding, longest: int) -> int | None:
+    """How many steps of such plans to show, or None for the whole of the longest record."""
+    whole = encoding.fixed or encoding.columns.event or longest <= USUAL_STEPS
+    return None if whole else USUAL_STEPS
+
+
+def headline(table: pd.DataFrame) -> tuple[pd.Series, str]:
+    """The last step that the weights answer for, and any warning that there is none."""
+    if len(weighted := table[table["model"] == 0]):
+        return weighted.iloc[-1], ""
+    warning = (
+        " This rests on the model's form: too few units follow the plans, or they are unalike."
+    )
+    return table.iloc[-1], warning

@@ -1,6 +1,7 @@
 """Which row is each unit's first step, its second, and so on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -47,6 +48,17 @@ class Steps:
         rows = np.where(followed, np.maximum.accumulate(rows, 1) if fixed else rows, -1)
         values = kind.joined(torch.tensor(treatment.to_numpy()))
         return cls(rows, measured & followed, panel.clock[rows] < panel.clock.max(), values)
+
+    @cached_property
+    def waiting(self) -> int:
+        """How many steps pass before units differ in their treatment, if they ever do."""
+        taken = (self.treatment[rows[rows >= 0]] for rows in self.rows.T)
+        return next((step for step, own in enumerate(taken) if (own != own[:1]).any()), 0)
+
+    def after(self, count: int) -> Steps:
+        """Without so many first steps, which then serve as history."""
+        rows, measured, lasts = (x[:, count:] for x in (self.rows, self.measured, self.open))
+        return Steps(rows, measured, lasts, self.treatment)
 
     def first(self, horizon: int) -> Steps:
         """Exactly so many steps, of which the last may be beyond every record."""

@@ -1,9 +1,9 @@
 """A strategy's estimates as a table: from the weights while they last, and then from the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,8 +18,9 @@ from cdvae_pyro.queries.posterior import Posterior
 from cdvae_pyro.queries.regimen import Plan, Rule, read_plans
 from cdvae_pyro.queries.rollouts import Rollout
 from cdvae_pyro.queries.scores import Scale
+from cdvae_pyro.queries.strategies.blend import Blend, Means, jackknife
 from cdvae_pyro.queries.strategies.dropout import Dropout
-from cdvae_pyro.queries.strategies.features import Features
+from cdvae_pyro.queries.strategies.features import Features, by_row
 from cdvae_pyro.queries.strategies.steps import Steps
 from cdvae_pyro.queries.strategies.weights import Cohort, Course
 from cdvae_pyro.terms import Records
@@ -33,18 +34,8 @@ FOLLOWERS = (3, 10)
 SELECTED = (1, 3)
 #: The model's draws, and about how many steps of units it simulates for each.
 DRAWS, SIMULATED = 40, 4_000
-#: Some dozens of numbers are held for each row.
-MOST_ROWS = 4_000_000
-
-
-class Means(NamedTuple):
-    """One plan's mean at each step in the outcome's own units, from both sources."""
-
-    #: By the weights: ``(step, replicate)``; and ``(step, draw)`` draws of their bias.
-    weighted: np.ndarray
-    bias: np.ndarray
-    #: By the model, ``(step, draw)``, if it is needed.
-    simulated: np.ndarray
+#: Some dozens of numbers are held for each row, and each group is a study of its own.
+MOST_ROWS, MOST_GROUPS = 4_000_000, 50
 
 
 @dataclass
@@ -62,17 +53,35 @@ class Strategies:
             raise LimitError(f"A strategy takes {MOST_ROWS:,} rows at most. Use panel.select().")
         records, steps = self.records, Steps.of(self.records)
         self.risk = asks_for_risk(records.encoding.columns, self.outcome)
-        kind, longest = records.encoding.treatment, int((steps.rows >= 0).sum(1).max(initial=1))
-        self.count, self._read = read_plans(
-            kind, records.panel, self.plans, {}, self.horizon, longest
-        )
-        self.steps = steps.first(self.count)
+        self._lay_out(steps)
+        # No data can speak for a treatment that nobody has yet, so such a plan waits until they do.
+        self._waited = steps.waiting * any(self._departs(p, steps.waiting) for p in self._read)
+        if self._waited:
+            self._lay_out(steps.after(self._waited))
         self.entered = np.flatnonzero(self.steps.rows[:, 0] >= 0)
         if len(np.unique(records.panel.clusters[self.entered])) < 2:
             raise PanelError(
                 "A strategy needs several units or clusters with a treatment and an outcome, since "
                 "errors are taken between them. For one unit, use plan_effect."
             )
+
+    def _lay_out(self, steps: Steps) -> None:
+        kind, longest = (
+            self.records.encoding.treatment,
+            int((steps.rows >= 0).sum(1).max(initial=1)),
+        )
+        self.count, self._read = read_plans(
+            kind, self.records.panel, self.plans, {}, self.horizon, longest
+        )
+        self.steps = steps.first(self.count)
+
+    def _departs(self, plan: Setting | Rule, count: int) -> bool:
+        """Whether a plan changes any treatment in so many first steps."""
+        encoding, steps = self.records.encoding, self.steps.first(min(count, self.count))
+        planned = by_row(plan, self.records, steps).of(encoding.treatment, steps.treatment)
+        rows = steps.rows[steps.rows >= 0]
+        planned = encoding.permitted(planned, self.records.covariates)
+        return bool((planned != steps.treatment)[rows].any())
 
     def contrast(self, by: str | None, prob: float, scale: Scale) -> pd.DataFrame:
         """The first plan against the second, for all units or by a column's value at entry."""
@@ -82,6 +91,10 @@ class Strategies:
             table = self._contrast(self.entered, prob, scale)
         else:
             labels, groups = grouped(panel.frame, by, panel.order[self.steps.rows[self.entered, 0]])
+            if sum(len(own) > 0 for own in groups) > MOST_GROUPS:
+                raise LimitError(
+                    f"A strategy takes {MOST_GROUPS} groups at most. Cut {by!r} into fewer."
+                )
             tables = [self._contrast(self.entered[own], prob, scale) for own in groups if len(own)]
             table = pd.concat(tables, keys=labels[[len(own) > 0 for own in groups]])
         adjustment = table.pop("adjustment").to_dict()
@@ -93,9 +106,9 @@ class Strategies:
         course = (cohort := self._cohort(self.entered)).course(self._features.sides[0])
         weighted, drawn = self._weighted(course), self._simulated(self._read[0], self.entered)
         seen, model = weighted[:, 0], drawn.mean(1)
-        se = np.sqrt(_jackknife(weighted) + drawn.var(1))
+        se = np.sqrt(jackknife(weighted) + drawn.var(1))
         columns = _interval(model - seen, se, cohort.groups - 1, prob)
-        table = self._frame(columns | {"model": model, OBSERVED: seen}, self.entered)
+        table = self._frame(columns | {"simulated": model, OBSERVED: seen}, self.entered)
         table.attrs = self._attrs
         return table
 
@@ -105,6 +118,8 @@ class Strategies:
         name = columns.ending if self.risk else columns.outcome
         alive = f"units that {columns.ends!r} would not have ended, under each plan"
         about = "all units that entered" if self.risk or columns.ends is None else alive
+        if self._waited:
+            about += f", from their step {self._waited + 1}, before which all have one treatment"
         return self.posterior.attrs | {"about": about, "outcome": name, "risk": self.risk}
 
     @cached_property
@@ -138,21 +153,8 @@ class Strategies:
             for plan, course in zip(self._read, courses, strict=True)
         )
 
-        def blended(link: Callable) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            """A function of the two means: its estimate, its error, and the adjustment in it."""
-            replicates = link(*(x.weighted - x.bias.mean(1, keepdims=True) for x in (one, other)))
-            doubt = link(*(x.weighted[:, :1] - x.bias for x in (one, other))).var(1)
-            drawn = link(one.simulated, other.simulated)
-            found = _mixed(alike, replicates[:, 0], drawn.mean(1))
-            variance = _mixed(alike, _jackknife(replicates) + doubt, drawn.var(1))
-            # The model is at least as far off as the weights show it to be.
-            misfit = np.nan_to_num((found - drawn.mean(1)) ** 2 - variance).clip(min=0)
-            return (
-                _mixed(trust, found, drawn.mean(1)),
-                np.sqrt(_mixed(trust, variance, drawn.var(1) + misfit)),
-                _mixed(trust, found - link(one.weighted[:, 0], other.weighted[:, 0]), 0 * trust),
-            )
-
+        bounds = self.records.encoding.outcome.link.bounds
+        blended = Blend((one, other), trust, alike, self.risk, bounds).of
         with np.errstate(invalid="ignore", divide="ignore"):  # A ratio's side may have no event.
             estimate, se, moved = blended(_log_ratio if scale == "ratio" else np.subtract)
             sizes = np.stack([course.clusters for course in courses]).clip(min=2)
@@ -164,10 +166,9 @@ class Strategies:
                     "se": np.exp(estimate) * se
                 }
                 moved = -np.exp(estimate) * np.expm1(-moved)
-            bounds = (0, 1) if self.risk else self.records.encoding.outcome.link.bounds
             for k, name in enumerate(self.plans):
                 mean, error, _ = blended(lambda *sides, k=k: sides[k])
-                columns |= {name: mean.clip(*bounds), f"{name}_se": error}
+                columns |= {name: mean, f"{name}_se": error}
         supported = np.minimum(*(course.supported for course in courses)) * (followers > 0)
         columns |= {"followers": followers, "supported": supported, "model": 1 - trust * alike}
         return self._frame(columns | {"adjustment": moved}, units)
@@ -220,18 +221,8 @@ class Strategies:
         return mean_course(rollout, self.risk, news)
 
 
-def _mixed(share: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """A share of one and the rest of the other. What has no share may be NaN."""
-    return np.where(share > 0, share * one, 0) + np.where(share < 1, (1 - share) * other, 0)
-
-
 def _log_ratio(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.log(np.where(np.minimum(one, other) > 1e-9, one / other, np.nan))
-
-
-def _jackknife(replicates: np.ndarray) -> np.ndarray:
-    groups = replicates.shape[1] - 1
-    return np.square(replicates[:, 1:] - replicates[:, :1]).sum(1) * (groups - 1) / groups
 
 
 def _interval(estimate: np.ndarray, se: np.ndarray, freedom: Any, prob: float) -> dict[str, Any]:

@@ -143,8 +143,9 @@ class Cohort:
         start = start.clip(-(most := len(self.units) ** 0.5 / 4), most)
         group = self.cluster[among] % self.groups
         grams = np.stack([x[group == g].T @ x[group == g] for g in range(-1, self.groups)])
-        # The other columns are shrunk as if by as many imagined rows as there are of them.
-        ridge = np.where(np.arange(x.shape[1]) < exact, 1e-6, x.shape[1] - exact)
+        # The other columns are shrunk as if by as many imagined decisions as there are of them.
+        imagined = (x.shape[1] - exact) * self.records.shared_treatment
+        ridge = np.where(np.arange(x.shape[1]) < exact, 1e-6, imagined)
         gap = target - start @ x
         slopes = np.linalg.solve(grams.sum(0) - grams + np.diag(ridge), gap[..., None])[..., 0]
         found = np.zeros_like(weights)
