@@ -34,7 +34,7 @@ def cohort(
         noise, coins = rng.normal(size=units), rng.random((2, units))
         y = {
             "linear": 0.3 * y + 0.6 * x - 0.4 * w + noise,
-            "bent": 0.3 * y + np.maximum(x, 0) ** 2 - w * expit(2 * x) + noise,
+            "bent": 0.3 * y + 0.6 * x - w * x**2 / 2 + noise,
             "personal": 0.3 * y + 0.6 * x + 0.7 * u[0] + w * (0.6 * u[1] - 0.4) + noise,
             "event": 1.0 * (coins[0] < expit(0.7 * x - 0.4 * w + 0.5 * u[0] - 2.5)),
         }[outcome]

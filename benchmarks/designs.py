@@ -165,7 +165,7 @@ STUDIES = {
         ["event_history", "personal_history", "personal_traits", "personal_death"],
         50,
     ),
-    "gformula": (gformula, ["linear", "bent"], 10),
+    "gformula": (gformula, ["linear", "bent"], 5),
     "clusters": (clusters, ["10", "40"], 50),
 }
 

@@ -1,5 +1,6 @@
 """The steps of a fit, which are the same for every model."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from cdvae_pyro.inference.ensemble import Blueprint, Ensemble, Parts
 from cdvae_pyro.inference.last_layer import fit_last_layer
 from cdvae_pyro.inference.ranks import Ranks
 from cdvae_pyro.inference.sharing import temper_propensity
-from cdvae_pyro.inference.training import Objective, Trainer
+from cdvae_pyro.inference.training import Objective, Stop, Trainer
 from cdvae_pyro.likelihoods.base import Likelihood, check_family
 from cdvae_pyro.likelihoods.families import LIKELIHOODS, Normal
 from cdvae_pyro.likelihoods.links import LINKS
@@ -98,6 +99,8 @@ class Estimator:
     confounding: Confounding = "auto"
     #: How many standard errors the mean of the effects may stray from the doubly robust average.
     LEASH: ClassVar[float] = math.inf
+    #: Whether it trains again once it has found lasting confounding.
+    RETRAINS: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_whole("members", self.members, 1, MOST_MEMBERS)
@@ -166,10 +169,12 @@ class Estimator:
             ensemble = blueprint.build(self.members)
         _check_folds(panel, ensemble)
         ranks = Ranks.join()
+        objective = self.objective()
+        new_trainer = partial(
+            Trainer, ensemble, records, objective, seed=seed, device=place, ranks=ranks
+        )
         with torch.enable_grad():
-            trainer = Trainer(
-                ensemble, records, self.objective(), seed=seed, device=place, ranks=ranks
-            )
+            trainer = new_trainer()
             kept = None if checkpoint is None else Checkpoint(checkpoint, trainer, repr(self))
             if kept:
                 kept.restore()
@@ -186,6 +191,8 @@ class Estimator:
             blueprint = replace(blueprint, lasting=ensemble.model.lasting)
             assumed = self.confounding == "lasting"
             run = replace(run, chance=None if assumed else chance, separable=separable)
+        if blueprint.lasting is not None and self.RETRAINS and stopped != "interrupted":
+            run = replace(run, stopped=_retrain(ensemble.to(place), new_trainer, progress))
         roots = fit_last_layer(ensemble.to(place), records, ranks).cpu()
         with seeded(seed):
             blueprint = replace(blueprint, parts=self._finish(ensemble.cpu(), records))
@@ -255,6 +262,16 @@ class Estimator:
         reads = latest_inputs(encoding)
         architecture = Architecture(self.decoder(encoding), propensity, reads, INPUT_BOUND, True)
         return Blueprint(encoding, architecture, Transition.still(encoding), self.parts())
+
+
+def _retrain(ensemble: Ensemble, new_trainer: Callable[[], Trainer], progress: bool | None) -> Stop:
+    """Train on from where the ensemble stands, but keep the propensity that the news is from."""
+    before = copy.deepcopy(ensemble.train())
+    with torch.enable_grad():
+        stopped = (trainer := new_trainer()).run(progress, None)
+    ensemble.eval().take(trainer.best, propensity=False)
+    ensemble.take(before, propensity=True)
+    return stopped
 
 
 def _check_event(panel: Panel, settings: Estimator) -> None:

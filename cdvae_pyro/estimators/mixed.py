@@ -54,6 +54,8 @@ class MixedEffects(Estimator):
     _: KW_ONLY
     random_slopes: Sequence[str] | None = None
     priors: Priors = Priors()  # noqa: RUF009 (frozen, so safe to share)
+    # It has no terms that could make up for variances which were learned without that news.
+    RETRAINS = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.priors, Priors):
