@@ -43,8 +43,8 @@ def weigh(
     covariances = torch.stack([torch.block_diag(*own) for own in blocks])
     _, mean, covariance = _mixed(fits, torch.cat([side.mean for side in sides], 1), covariances)
     # The working model is not the truth, and no number of units removes that error. Over skewed
-    # traits, nonlinear outcomes and other links, it has been about a twelfth of the adjustment.
-    covariance = covariance + (mean / 12).outer(mean / 12)
+    # traits, nonlinear outcomes and other links, it has been a thirteenth of the adjustment.
+    covariance = covariance + (mean / 13).outer(mean / 13)
     found = 1 - float(fits.softmax(0)[0]), max(side.separable for side in sides)
     # Each weight in standard errors of an average effect, of which first rows are only a part.
     part = torch.tensor([1] + [records.panel.n_units / len(records.panel)] * 2)
