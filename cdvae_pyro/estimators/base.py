@@ -192,7 +192,7 @@ class Estimator:
             assumed = self.confounding == "lasting"
             run = replace(run, chance=None if assumed else chance, separable=separable)
         if blueprint.lasting is not None and self.RETRAINS and stopped != "interrupted":
-            run = replace(run, stopped=_retrain(ensemble.to(place), new_trainer, progress))
+            run = replace(run, stopped=_retrain(new_trainer, trainer, progress))
         roots = fit_last_layer(ensemble.to(place), records, ranks).cpu()
         with seeded(seed):
             blueprint = replace(blueprint, parts=self._finish(ensemble.cpu(), records))
@@ -264,11 +264,12 @@ class Estimator:
         return Blueprint(encoding, architecture, Transition.still(encoding), self.parts())
 
 
-def _retrain(ensemble: Ensemble, new_trainer: Callable[[], Trainer], progress: bool | None) -> Stop:
+def _retrain(new_trainer: Callable[[], Trainer], first: Trainer, progress: bool | None) -> Stop:
     """Train on from where the ensemble stands, but keep the propensity that the news is from."""
-    before = copy.deepcopy(ensemble.train())
+    before = copy.deepcopy(ensemble := first.ensemble.train())
     with torch.enable_grad():
-        stopped = (trainer := new_trainer()).run(progress, None)
+        (trainer := new_trainer()).follow(first)
+        stopped = trainer.run(progress, None)
     ensemble.eval().take(trainer.best, propensity=False)
     ensemble.take(before, propensity=True)
     return stopped

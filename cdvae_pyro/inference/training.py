@@ -126,6 +126,11 @@ class Trainer(nn.Module):
             raise DivergenceError(_divergence(len(self.log)))
         return "converged" if self.plateau.reached else "step limit"
 
+    def follow(self, earlier: Trainer) -> None:
+        """Number the steps on from an earlier training, whose result is the best so far."""
+        self.log = earlier.log
+        self._check()
+
     def history(self) -> pd.DataFrame:
         """One row per step. Losses are per training row, the KL is per unit."""
         return pd.DataFrame(self.log, columns=list(HISTORY)).rename_axis("step")

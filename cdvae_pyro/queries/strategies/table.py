@@ -66,13 +66,9 @@ class Strategies:
             )
 
     def _lay_out(self, steps: Steps) -> None:
-        kind, longest = (
-            self.records.encoding.treatment,
-            int((steps.rows >= 0).sum(1).max(initial=1)),
-        )
-        self.count, self._read = read_plans(
-            kind, self.records.panel, self.plans, {}, self.horizon, longest
-        )
+        kind, panel = self.records.encoding.treatment, self.records.panel
+        longest = int((steps.rows >= 0).sum(1).max(initial=1))
+        self.count, self._read = read_plans(kind, panel, self.plans, {}, self.horizon, longest)
         self.steps = steps.first(self.count)
 
     def _departs(self, plan: Setting | Rule, count: int) -> bool:
@@ -162,9 +158,8 @@ class Strategies:
             freedom = (welch.clip(max=cohort.groups - 1) + 1e-9) / (trust * alike) ** 2
             columns = _interval(estimate, se, freedom.clip(max=DRAWS + cohort.groups), prob)
             if scale == "ratio":
-                columns = {name: np.exp(x) for name, x in columns.items()} | {
-                    "se": np.exp(estimate) * se
-                }
+                columns = {name: np.exp(x) for name, x in columns.items()}
+                columns["se"] = columns["estimate"] * se
                 moved = -np.exp(estimate) * np.expm1(-moved)
             for k, name in enumerate(self.plans):
                 mean, error, _ = blended(lambda *sides, k=k: sides[k])
@@ -212,10 +207,8 @@ class Strategies:
         entering = Records.encode(panel.until(self.steps.rows[units, 0]), self.records.encoding)
         plan = Setting(*(x[units] for x in plan)) if isinstance(plan, Setting) else plan
         known = None
-        if (
-            exposure := panel.columns.exposure
-        ) is not None:  # Each step has its own, or the latest.
-            latest = np.maximum.accumulate(self.steps.rows[units], 1)
+        if (exposure := panel.columns.exposure) is not None:
+            latest = np.maximum.accumulate(self.steps.rows[units], 1)  # past a record's end too
             known = {exposure: self.records.extra[latest, 0].numpy()}
         rollout = Rollout(self.posterior, entering, {"plan": plan}, known, self.count, DRAWS, 0)
         return mean_course(rollout, self.risk, news)
